@@ -1,0 +1,104 @@
+"""The benchmark's inputs. Every graph but a block is undirected, so both frameworks' layers agree."""
+
+import os
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch_geometric.datasets import Planetoid, TUDataset
+from torch_geometric.loader import DataLoader
+from torch_geometric.utils import dropout_edge, remove_self_loops, to_undirected
+
+FRESH = 40  # graphs that a fresh-graph row cycles through, each rebuilt whenever its turn comes
+
+
+class Edges(NamedTuple):
+    index: Tensor
+    num_src: int
+    num_dst: int
+    weight: Tensor | None = None
+
+
+def whole(index, n, weight=None):
+    return Edges(index, n, n, weight)
+
+
+def root():
+    if "GCN_EXT_DATA" not in os.environ:
+        raise SystemExit("Set GCN_EXT_DATA to a folder of data sets: see docs/examples.md.")
+    return Path(os.environ["GCN_EXT_DATA"])
+
+
+@cache
+def cora():
+    return Planetoid(root(), "Cora")[0]
+
+
+def cora_edges():
+    return whole(cora().edge_index, cora().num_nodes)
+
+
+@cache
+def skewed(nodes, edges):
+    """About `edges` directed edges, whose degrees follow a power law, in random node order."""
+    generator = torch.Generator().manual_seed(nodes)
+    chance = (torch.randperm(nodes, generator=generator) + 1.0) ** -0.5
+    ends = torch.multinomial(chance, edges // 2 * 2, True, generator=generator).view(2, -1)
+    return whole(to_undirected(remove_self_loops(ends)[0], num_nodes=nodes), nodes)
+
+
+@cache
+def tolokers(weighted=False):
+    data = np.load(next((root() / "tolokers").glob("*.npz")))
+    index, n = torch.from_numpy(data["edges"]).long().T, len(data["node_labels"])
+    if not weighted:
+        return whole(to_undirected(index, num_nodes=n), n)
+    weight = 0.5 + torch.rand(index.size(1), generator=torch.Generator().manual_seed(0))
+    index, weight = to_undirected(index, weight, num_nodes=n)
+    return whole(index, n, weight)
+
+
+def los_loop():
+    adjacency = np.loadtxt(root() / "los_loop" / "los_adj.csv", delimiter=",", dtype=np.float32)
+    matrix = torch.from_numpy(adjacency).to_sparse()
+    return whole(matrix.indices().flip(0), len(adjacency), matrix.values())
+
+
+def proteins():
+    loader = DataLoader(TUDataset(root(), "PROTEINS"), batch_size=32, shuffle=True, drop_last=True)
+    return [whole(batch.edge_index, batch.num_nodes) for batch in loader]
+
+
+def cora_dropped():
+    index, n = cora().edge_index, cora().num_nodes
+    return [whole(dropout_edge(index, 0.2, force_undirected=True)[0], n) for _ in range(FRESH)]
+
+
+def sample_blocks(graph, layers, seeds=512, fanout=10):
+    """One block per layer, input first. Each node draws its neighbours with replacement."""
+    src, dst = graph.index
+    degree = src.bincount(minlength=graph.num_src)
+    start, nodes, blocks = degree.cumsum(0) - degree, torch.randperm(graph.num_src)[:seeds], []
+    for _ in range(layers):
+        offsets = (torch.rand(len(nodes), fanout) * degree[nodes, None]).long()
+        found = dst[start[nodes, None] + offsets].flatten()
+        inputs = torch.cat([nodes, found[~torch.isin(found, nodes)].unique()])
+        local = torch.empty(graph.num_src, dtype=torch.long)
+        local[inputs] = torch.arange(len(inputs))
+        index = torch.stack([local[found], torch.arange(len(nodes)).repeat_interleave(fanout)])
+        blocks.insert(0, Edges(index, len(inputs), len(nodes)))
+        nodes = inputs
+    return blocks
+
+
+def tolokers_blocks():
+    return [sample_blocks(tolokers(), 3) for _ in range(FRESH)]
+
+
+def tolokers_subgraphs():
+    """A Chebyshev layer walks several hops, so it takes the sampled edges as one subgraph."""
+    blocks = [sample_blocks(tolokers(), 2)[0] for _ in range(FRESH)]
+    return [whole(to_undirected(b.index, num_nodes=b.num_src), b.num_src) for b in blocks]

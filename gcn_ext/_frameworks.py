@@ -1,0 +1,22 @@
+"""Import a framework, or say which versions work together."""
+
+import importlib
+
+_PAIRINGS = {
+    "torch_geometric": "torch 2.2 or later works with `pip install torch-geometric==2.8.1`.",
+    "dgl": (
+        "On Python 3.11 or older, `pip install torch==2.13.0 dgl==1.1.3 packaging` works. DGL 2 "
+        "needs the torch that it was built for, such as `pip install torch==2.2.1 dgl==2.1.0 "
+        "torchdata==0.7.1 'numpy<2' pandas pydantic pyyaml`."
+    ),
+}
+
+
+def require(name: str) -> None:
+    try:
+        importlib.import_module(name)
+    except Exception as error:  # a mismatched DGL raises OSError or RuntimeError
+        raise ImportError(
+            f"gcn_ext could not import `{name}` ({type(error).__name__}: {error}). {_PAIRINGS[name]}",
+            name=name,
+        ) from error

@@ -1,0 +1,1 @@
+"""The mathematics. It imports torch and SciPy, never PyG or DGL."""

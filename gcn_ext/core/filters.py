@@ -1,0 +1,76 @@
+"""The GCN filter and the Chebyshev recurrence, over any way of propagating features.
+
+`propagate(x)` multiplies nodes-first features by the graph's matrix, and gives a new tensor in at
+least float32. `linear(x, weight, bias)` is `x @ weight.T + bias`. The two commute, so each filter
+propagates on the narrower side of its weight.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from gcn_ext.core import modes
+
+Propagate = Callable[[Tensor], Tensor]
+Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+
+
+def gcn(
+    propagate: Propagate, linear: Linear, x: Tensor, weight: Tensor | None, bias: Tensor | None
+) -> Tensor:
+    """M X W + b."""
+    if weight is None:
+        return _add(propagate(x.to_dense()), bias)
+    if _transform_first(x, weight):
+        return _add(propagate(linear(x, weight, None)), bias)
+    return linear(propagate(x), weight, bias)
+
+
+def chebyshev_terms(propagate: Propagate, x: Tensor, count: int) -> list[Tensor]:
+    """T_k(L̃) X for k < count: T₀ = I, T₁ = L̃ and T_k = 2 L̃ T_{k-1} - T_{k-2}."""
+    terms = [x, propagate(x)] if count > 1 else [x]
+    while len(terms) < count:
+        terms.append(_add(propagate(terms[-1]).mul_(2), terms[-2], -1))
+    return terms
+
+
+def chebyshev(
+    propagate: Propagate, linear: Linear, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None
+) -> Tensor:
+    """Σ_k T_k(L̃) X W_k + b."""
+    if len(weights) > 1 and _transform_first(x, weights[0]):
+        parts = linear(x, torch.cat(list(weights)), None).chunk(len(weights), -1)
+        return _add(_clenshaw(propagate, parts), bias)
+    out = linear(x, weights[0], bias)
+    for term, weight in zip(chebyshev_terms(propagate, x, len(weights))[1:], weights[1:]):
+        out = _add(out, linear(term, weight, None))
+    return out
+
+
+def total(parts: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
+    """The sum of `parts`, none of which is changed."""
+    first, *rest = [part for part in parts if part is not None]
+    return sum(rest, first.to(dtype))
+
+
+def _clenshaw(propagate: Propagate, parts: Sequence[Tensor]) -> Tensor:
+    """Σ_k T_k(L̃) parts[k], by running the recurrence from the last term back to the first."""
+    current, previous = parts[-1], None
+    for part in reversed(parts[1:-1]):
+        current, previous = _add(_add(propagate(current).mul_(2), part), previous, -1), current
+    return _add(_add(propagate(current), parts[0]), previous, -1)
+
+
+def _transform_first(x: Tensor, weight: Tensor) -> bool:
+    return x.layout != torch.strided or weight.size(0) < weight.size(1)
+
+
+def _add(out: Tensor, term: Tensor | None, sign: int = 1) -> Tensor:
+    """`out ± term`, in at least float32. It reuses `out`, as large new buffers are slow."""
+    if term is None:
+        return out
+    if out.dtype not in (torch.float32, torch.float64):
+        out = out.float()
+    # Under vmap, `term` may have a batch dimension that `out` lacks.
+    return out.add(term, alpha=sign) if modes.transformed() else out.add_(term, alpha=sign)

@@ -1,0 +1,196 @@
+"""A graph as the caller gave it, and as lists of edges."""
+
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gcn_ext.core import checks, modes
+
+MAX_ENTRIES = 2**31 - 1
+
+Form = Literal["src_dst", "dst_src", "csr", "csc"]
+Kind = Literal["square", "block", "bipartite"]
+
+
+class GraphInput(NamedTuple):
+    """The caller's own tensors, unread. This is what an adapter makes of its framework's graph."""
+
+    form: Form
+    index: tuple[Tensor, ...]  # one [2, E] tensor, or its two rows, or pointers and ids
+    num_src: int
+    num_dst: int
+    kind: Kind = "square"  # in a block, the dst nodes are the first of the src nodes
+    weight: Tensor | None = None
+    batch: Tensor | None = None
+    owner: object = None  # what keeps the graph alive, where that is not `index`
+    name: str = "edge_index"
+
+    def ends(self) -> tuple[Tensor, Tensor]:
+        """The source and the destination of each edge."""
+        first, second = self.index if len(self.index) == 2 else self.index[0].unbind()
+        if self.form in ("csr", "csc"):
+            first = torch.repeat_interleave(first.diff())
+        if self.form in ("dst_src", "csr"):
+            first, second = second, first
+        return first.long(), second.long()
+
+    def check_size(self) -> None:
+        entries = self.index[-1].size(-1) + max(self.num_src, self.num_dst)
+        if entries > MAX_ENTRIES:
+            raise ValueError(
+                f"`{self.name}` has {entries:,} nodes and edges, but 32-bit indices allow "
+                f"{MAX_ENTRIES:,}. Sample or partition the graph."
+            )
+
+
+def read_sparse(matrix: Tensor, name: str) -> GraphInput:
+    """Read a `torch.sparse` matrix as [dst, src]."""
+    if matrix.layout not in checks.FEATURE_LAYOUTS or matrix.dim() != 2 or matrix.dense_dim():
+        raise ValueError(
+            f"Sparse `{name}` must be a COO, CSR or CSC matrix of scalars, but got "
+            f"{checks.describe(matrix)}. Pass `{name}.to_dense().to_sparse()`."
+        )
+    form: Form
+    index: tuple[Tensor, ...]
+    if matrix.layout == torch.sparse_csr:
+        form, index, values = "csr", (matrix.crow_indices(), matrix.col_indices()), matrix.values()
+    elif matrix.layout == torch.sparse_csc:
+        form, index, values = "csc", (matrix.ccol_indices(), matrix.row_indices()), matrix.values()
+    elif matrix.is_coalesced() or matrix.requires_grad:
+        matrix = matrix.coalesce()
+        form, index, values = "dst_src", (matrix.indices(),), matrix.values()
+    else:  # Duplicates add up anyway, and coalescing would make a new graph at every call.
+        form, index, values = "dst_src", (matrix._indices(),), matrix._values()
+    rows, columns = matrix.shape
+    kind: Kind = "square" if rows == columns else "bipartite"
+    return GraphInput(form, index, columns, rows, kind, values, name=name)
+
+
+def count_graphs(batch: Tensor) -> int:
+    low, high = torch.stack(torch.aminmax(batch)).tolist() if len(batch) else (0, -1)
+    if low < 0 or high >= MAX_ENTRIES:
+        raise IndexError(
+            f"`batch` must number the graphs from 0, but holds {low if low < 0 else high}."
+        )
+    return high + 1
+
+
+def sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
+    """Add row i of `values` to row `index[i]` of `size` rows of zeros."""
+    if values.dim() > 1:
+        index = index.view(-1, *[1] * (values.dim() - 1)).expand_as(values)
+    return values.new_zeros(size, *values.shape[1:]).scatter_add(0, index, values)
+
+
+def align(values: Tensor, dim: int) -> Tensor:
+    """Give per-node or per-edge `values` `dim` dimensions, to broadcast against features."""
+    for _ in range(dim - values.dim()):
+        values = values.unsqueeze(1)
+    return values
+
+
+class Edges(NamedTuple):
+    """All or some of the caller's edges."""
+
+    src: Tensor
+    dst: Tensor
+    where: Tensor | None = None  # their positions, or a mask where shapes must not depend on data
+
+    def select(self, values: Tensor) -> Tensor:
+        """These edges' part of `values`, which has one row for each of the caller's edges."""
+        if self.where is None:
+            return values
+        if self.where.dtype == torch.bool:
+            return values.masked_fill(~align(self.where, values.dim()), 0)
+        return values.index_select(0, self.where)
+
+    def indices(self, diagonal: int | None) -> tuple[Tensor, Tensor]:
+        """The rows and columns of a matrix with these edges, then so many diagonal entries."""
+        if diagonal is None:
+            return self.dst, self.src
+        nodes = torch.arange(diagonal, device=self.dst.device)
+        return torch.cat([self.dst, nodes]), torch.cat([self.src, nodes])
+
+
+class Graph:
+    """Edge lists and batch. Unchecked and `padded`, it reads no value, so it can be traced."""
+
+    def __init__(self, given: GraphInput, check: bool = True, padded: bool = False) -> None:
+        self.edges = Edges(*given.ends())
+        self.num_src, self.num_dst, self._padded = given.num_src, given.num_dst, padded
+        self.batch = None if given.batch is None else given.batch.long()
+        self.num_graphs = 1 if self.batch is None else self.num_dst  # a bound, until it is read
+        self._split: tuple[Edges, Edges | None] | None = None
+        self._unreached: bool | None = None
+        if check:
+            self._validate(given)
+
+    def _validate(self, given: GraphInput) -> None:
+        src, dst, _ = self.edges
+        if len(given.index) == 1 and self.num_src == self.num_dst:
+            checks.node_ids(given.name, given.index[0], self.num_src)
+        else:
+            checks.node_ids(given.name, src, self.num_src)
+            checks.node_ids(given.name, dst, self.num_dst)
+        if self.batch is None or not self.num_dst:
+            return
+        self.num_graphs = count_graphs(self.batch)
+        crossing = self.batch.index_select(0, src) != self.batch.index_select(0, dst)
+        if crossing.any():
+            raise ValueError(
+                f"`batch` puts the two ends of edge {int(crossing.nonzero()[0])} in different "
+                "graphs. Pass the `batch` that belongs to these edges."
+            )
+
+    def split(self) -> tuple[Edges, Edges | None]:
+        """The edges between two nodes, and the self-loops if there may be any."""
+        if self._split is None:
+            src, dst, _ = self.edges
+            is_loop = src == dst
+            if self._padded:
+                self._split = Edges(src, dst, ~is_loop), Edges(src, dst, is_loop)
+            elif modes.traced() or is_loop.any():
+                self._split = self._part(~is_loop), self._part(is_loop)
+            else:
+                self._split = self.edges, None
+        return self._split
+
+    def _part(self, mask: Tensor) -> Edges:
+        where = mask.nonzero().squeeze(1)
+        src, dst, _ = self.edges
+        return Edges(src.index_select(0, where), dst.index_select(0, where), where)
+
+    def has_unreached_node(self) -> bool:
+        """Whether some destination node has no in-edge."""
+        if self._unreached is None:
+            self._unreached = not self.edges.dst.bincount(minlength=self.num_dst).all()
+        return self._unreached
+
+
+class Matrix(NamedTuple):
+    """A sparse matrix: `values` at [edges.dst, edges.src], plus a diagonal."""
+
+    graph: Graph
+    edges: Edges
+    values: Tensor
+    diagonal: Tensor | None = None
+    loop_values: Tensor | None = None  # what each of the caller's self-loops gives the diagonal
+
+    def indices(self) -> tuple[Tensor, Tensor]:
+        """The row and the column of each entry, with the diagonal last."""
+        return self.edges.indices(None if self.diagonal is None else self.graph.num_dst)
+
+    def entries(self) -> Tensor:
+        """The value of each entry, in the order of `indices`."""
+        return self.values if self.diagonal is None else torch.cat([self.values, self.diagonal])
+
+    def pass_messages(self, x: Tensor) -> Tensor:
+        """The product with `x`, as plain message passing: gather, scale and sum."""
+        dim = max(x.dim(), self.values.dim())
+        x = align(x, dim)
+        messages = align(self.values, dim) * x.index_select(0, self.edges.src)
+        out = sum_by(self.edges.dst, messages, self.graph.num_dst)
+        if self.diagonal is None:
+            return out
+        return out + align(self.diagonal, dim) * x[: self.graph.num_dst]

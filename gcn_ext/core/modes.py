@@ -1,0 +1,66 @@
+"""How torch is running this call: eagerly, or under a tracer or a function transform.
+
+torch has no public test for some of these states. Its private names are kept to this file.
+"""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+T = TypeVar("T")
+
+compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", lambda: False)
+exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", compiling)
+_legacy_batched = getattr(torch._C._functorch, "is_legacy_batchedtensor", lambda _: False)
+_PROXY, _FAKE = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
+
+
+def traced() -> bool:
+    """Whether operations are being recorded, to be replayed on other tensors."""
+    return (
+        compiling()
+        or torch.jit.is_tracing()
+        or torch._C._get_dispatch_mode(_PROXY) is not None
+        or torch._C._get_dispatch_mode(_FAKE) is not None
+    )
+
+
+def transformed() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is active."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def batched(grad: torch.Tensor) -> bool:
+    """Whether `grad` reaches a backward pass under vmap, as in a vectorised Jacobian."""
+    return transformed() or _legacy_batched(grad)
+
+
+def eager() -> bool:
+    """Whether tensors are plain data, which may be read, branched on and cached."""
+    return not (traced() or transformed())
+
+
+def outside_compiler(function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, run eagerly even when the caller is being compiled."""
+    return torch.compiler.disable(function) if compiling() else function
+
+
+def autocasting() -> bool:
+    """Whether autocast is on for any device."""
+    return torch._C._is_any_autocast_enabled()
+
+
+def hooked(module: torch.nn.Module) -> bool:
+    """Whether calling `module` would run anything besides its class's `forward`."""
+    every = torch.nn.modules.module
+    return bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+        or every._global_forward_pre_hooks
+        or every._global_forward_hooks
+        or "forward" in module.__dict__
+    )

@@ -1,0 +1,57 @@
+"""Read a DGL graph or block."""
+
+from typing import Any
+
+import dgl
+import torch
+from torch import Tensor
+
+from gcn_ext.core import checks
+from gcn_ext.core.graph import GraphInput, Kind
+
+
+def read_graph(graph: Any, weight: Any, feat: Tensor, per_feature: bool = False) -> GraphInput:
+    """The graph over nodes-first `feat`. With `per_feature`, weights may broadcast against it."""
+    if not isinstance(graph, dgl.DGLGraph):
+        raise TypeError(
+            f"`graph` must be a DGLGraph, but got {checks.describe(graph)}. Layers take the graph "
+            "first. For a dense adjacency matrix A[dst, src], pass "
+            "`dgl.from_scipy(scipy.sparse.coo_matrix(A.T), eweight_name='w')`."
+        )
+    if len(relations := graph.canonical_etypes) != 1:
+        raise ValueError(
+            f"`graph` must have one edge type, but has {len(relations)}. Pass `graph[etype]`, or "
+            "wrap the layer in `dgl.nn.HeteroGraphConv`."
+        )
+    src_type, _, dst_type = relations[0]
+    kind: Kind = "bipartite" if src_type != dst_type else "block" if graph.is_block else "square"
+    num_src, num_dst = graph.num_src_nodes(src_type), graph.num_dst_nodes(dst_type)
+    if kind == "block" and num_dst > num_src:
+        kind = "bipartite"
+    if feat.size(0) != num_src:
+        raise ValueError(
+            f"`feat` has {feat.size(0)} nodes, but `graph` has {num_src} source nodes. Pass one "
+            "row for each."
+        )
+    src, dst = graph.edges()
+    checks.device("graph", src, feat.device)
+    if weight is not None:
+        weight = _read_weight(weight, len(src), feat, per_feature)
+    return GraphInput("src_dst", (src, dst), num_src, num_dst, kind, weight, None, graph, "graph")
+
+
+def _read_weight(weight: Any, count: int, feat: Tensor, per_feature: bool) -> Tensor:
+    if per_feature and isinstance(weight, Tensor) and weight.dim() > 1 and len(weight) == count:
+        if weight.shape[1:].numel() == 1 and weight.dim() <= feat.dim():
+            weight = weight.reshape(count)
+        elif weight.layout == torch.strided and not weight.is_complex():
+            checks.device("edge_weight", weight, feat.device)
+            return weight
+    return checks.vector("edge_weight", weight, count, "edge", feat.device)
+
+
+def with_batch(given: GraphInput, graph: Any) -> GraphInput:
+    """Add the graph of each node, if `graph` is a batch of several."""
+    if given.kind != "square" or len(sizes := graph.batch_num_nodes()) == 1:
+        return given
+    return given._replace(batch=torch.repeat_interleave(sizes, output_size=given.num_dst))

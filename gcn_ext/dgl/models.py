@@ -1,0 +1,110 @@
+"""The models and coarsening, with DGL's calling convention."""
+
+from typing import Any
+
+import dgl
+import torch
+from torch import Tensor, nn
+
+from gcn_ext.core import checks, coarsening, modes
+from gcn_ext.core.coarsening import Coarse
+from gcn_ext.core.graph import GraphInput
+from gcn_ext.core.models import ChebNetBase, ClassifierBase, GCNBase
+from gcn_ext.dgl.graph import read_graph, with_batch
+from gcn_ext.dgl.layers import ChebConv, GraphConv
+
+
+class GCN(GCNBase):
+    """`GraphConv` layers with ReLU and dropout between them."""
+
+    _layer = GraphConv
+
+    def forward(
+        self, graph: Any, feat: Tensor, eweight: Any = None, *, degree: Tensor | None = None
+    ) -> Tensor:
+        """Logits per node.
+
+        Args:
+            graph: A graph, or a list of one block per layer.
+            feat: Features of the nodes, or of the first block's input nodes.
+            eweight: Edge weights, as a list if `graph` is one.
+            degree: The input nodes' entries of `gcn_ext.degree`, for blocks and sampled subgraphs.
+        """
+        graphs, weights = self._per_layer("graph", graph), self._per_layer("eweight", eweight)
+
+        def convolve(i: int, conv: nn.Module, h: Tensor) -> Tensor:
+            known = degree[: h.size(0)] if i and degree is not None else degree
+            return conv(graphs[i], h, edge_weight=weights[i], degree=known)
+
+        return self._run(feat, convolve)
+
+    def _per_layer(self, name: str, value: Any) -> Any:
+        if not isinstance(value, (list, tuple)):
+            return [value] * self.num_layers
+        if len(value) != self.num_layers:
+            raise ValueError(
+                f"`{name}` lists {len(value)} items, but the model has {self.num_layers} layers. "
+                "Pass one per layer."
+            )
+        return value
+
+
+class ChebNet(ChebNetBase):
+    """`ChebConv` layers with ReLU and dropout between them."""
+
+    @staticmethod
+    def _layer(a: int, b: int, K: int, activation: Any = None, **options: Any) -> ChebConv:
+        return ChebConv(a, b, K, activation, **options)
+
+    def forward(self, graph: Any, feat: Tensor, eweight: Tensor | None = None) -> Tensor:
+        """Logits per node. See `ChebConv.forward`."""
+        return self._run(feat, lambda _, conv, h: conv(graph, h, edge_weight=eweight))
+
+
+class GraphClassifier(ClassifierBase):
+    """`GraphConv` layers with coarsenings between them, a readout and a linear layer."""
+
+    _layer = GraphConv
+
+    def forward(self, graph: Any, feat: Tensor, eweight: Tensor | None = None) -> Tensor:
+        """Logits of shape [graphs, out], for a graph or a batch from `dgl.batch`."""
+        given, size = modes.outside_compiler(_read_batch)(graph, feat, eweight)
+        return self._run(feat, graph, eweight, given, size)
+
+    def _convolve(self, conv: nn.Module, x: Tensor, graph: Any, weight: Tensor | None) -> Tensor:
+        return conv(graph, x, edge_weight=weight)
+
+    def _graph_of(self, coarse: Coarse) -> Any:
+        return modes.outside_compiler(_as_graph)(coarse, torch.int64)
+
+
+def coarsen(
+    graph: Any, feat: Tensor, edge_weight: Tensor | None = None, *, pool: str = "max"
+) -> tuple[Any, Tensor, Tensor, Tensor]:
+    """Roughly halve a graph, by merging the ends of the edges of a heavy-edge matching.
+
+    Args:
+        graph: A homogeneous graph or a batch. A graph is coarsened alike in any batch.
+        feat: Features, [N, F].
+        edge_weight: [E] weights.
+        pool: `"max"`, `"mean"` or `"sum"` of the merged nodes' features.
+
+    Returns:
+        `(graph, feat, edge_weight, cluster)`. The graph is batched as the input was, and
+            `cluster[i]` is the node that node i became.
+    """
+    given, size = _read_batch(graph, feat, edge_weight)
+    coarse = coarsening.coarsen(given, feat, pool)
+    smaller = _as_graph(coarse, graph.idtype)
+    smaller.set_batch_num_nodes(coarse.batch.bincount(minlength=size))
+    smaller.set_batch_num_edges(coarse.batch[coarse.edge_index[0]].bincount(minlength=size))
+    return smaller, coarse.x, coarse.edge_weight, coarse.cluster
+
+
+def _read_batch(graph: Any, feat: Tensor, weight: Tensor | None) -> tuple[GraphInput, int]:
+    checks.features("feat", feat, dim=2)
+    return with_batch(read_graph(graph, weight, feat), graph), graph.batch_size
+
+
+def _as_graph(coarse: Coarse, idtype: torch.dtype) -> Any:
+    return dgl.graph(tuple(coarse.edge_index), num_nodes=len(coarse.x), idtype=idtype)

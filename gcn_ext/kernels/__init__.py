@@ -1,0 +1,1 @@
+"""The prepared graph operator: its product, its gradients and its cache."""

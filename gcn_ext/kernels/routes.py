@@ -1,0 +1,55 @@
+"""Choose how a call propagates its features: fused, compiled or per edge."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from gcn_ext.core import modes
+from gcn_ext.core.filters import Propagate
+from gcn_ext.core.graph import Graph, GraphInput, Matrix
+from gcn_ext.core.recipe import Recipe, assemble
+from gcn_ext.kernels import compiled, cpu
+from gcn_ext.kernels.backend import Kernel, uses_framework
+from gcn_ext.kernels.prepare import prepare
+
+
+def readable(x: Tensor) -> bool:
+    """Whether this call may look at the values in its tensors."""
+    if not modes.eager() or x.is_meta:
+        return False
+    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def propagator(
+    given: GraphInput, recipe: Recipe, x: Tensor, framework: Kernel
+) -> tuple[Graph | None, Propagate]:
+    """The product with the matrix of `recipe`, by the fastest route that is right for this call."""
+    given = _needed(given, recipe)
+    scalar = given.weight is None or given.weight.dim() == 1
+    if scalar and readable(x) and (x.is_cpu or x.is_cuda):
+        on_framework = uses_framework(x)
+        graph, operator = prepare(given, recipe, one_read=on_framework)
+        return graph, partial(operator, framework if on_framework else cpu.KERNEL)
+    if compiled.applies(given, recipe, x):
+        return None, compiled.propagator(given, recipe)
+    matrix = per_edge_matrix(given, recipe, x)
+    return matrix.graph, matrix.pass_messages
+
+
+def per_edge_matrix(given: GraphInput, recipe: Recipe, x: Tensor, padded: bool = True) -> Matrix:
+    """The matrix of `recipe`, from the caller's own tensors and without the cache.
+
+    In a trace it is `padded`: self-loops stay among the edges as zeros, so no shape depends on data.
+    """
+    given, check = _needed(given, recipe), readable(x)
+    if check:
+        given.check_size()
+    return assemble(Graph(given, check, padded and not check), given.weight, recipe, check)
+
+
+def _needed(given: GraphInput, recipe: Recipe) -> GraphInput:
+    """Leave out the batch where all graphs share one λ."""
+    if given.batch is not None and isinstance(recipe.lambda_max, float):
+        return given._replace(batch=None)
+    return given

@@ -1,0 +1,53 @@
+"""Time and peak memory of a step, for `compare` and the benchmark."""
+
+import itertools
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+Step = Callable[[], object]
+
+_TURN = 0.02  # seconds
+
+
+def once(step: Step, device: torch.device) -> float:
+    """The seconds that one step takes, with the device's queue drained before and after."""
+    wait = torch.cuda.synchronize if device.type == "cuda" else lambda _: None
+    wait(device)
+    start = time.perf_counter()
+    step()
+    wait(device)
+    return time.perf_counter() - start
+
+
+def race(
+    steps: Mapping[str, Step], device: torch.device, seconds: float, rounds: int
+) -> dict[str, float]:
+    """Each step's median seconds. They take short turns, so a busy moment slows all alike."""
+    samples: dict[str, list[float]] = {name: [] for name in steps}
+    deadline = time.perf_counter() + seconds
+    while rounds > 0 or time.perf_counter() < deadline:
+        rounds -= 1
+        for name, step in steps.items():
+            end = time.perf_counter() + _TURN
+            samples[name].append(once(step, device))
+            while time.perf_counter() < end:
+                samples[name].append(once(step, device))
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def peak_bytes(step: Step, device: torch.device) -> int:
+    """The most tensor memory that one step holds at once, beyond what was held before it."""
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        step()
+        return torch.cuda.max_memory_allocated(device) - before
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        step()
+    assert profile.kineto_results is not None
+    events = profile.kineto_results.events()
+    changes = [event.nbytes() for event in events if event.name() == "[memory]"]
+    return max(itertools.accumulate(changes, initial=0))

@@ -1,0 +1,99 @@
+"""The models and coarsening, with PyG's calling convention."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from gcn_ext.core import checks, coarsening, modes
+from gcn_ext.core.coarsening import Coarse
+from gcn_ext.core.graph import count_graphs
+from gcn_ext.core.models import ChebNetBase, ClassifierBase, GCNBase
+from gcn_ext.pyg.graph import read_graph
+from gcn_ext.pyg.layers import ChebConv, GCNConv
+
+
+class GCN(GCNBase):
+    """`GCNConv` layers with ReLU and dropout between them. It loads a checkpoint of PyG's `GCN`."""
+
+    _layer = GCNConv
+
+    def forward(
+        self,
+        x: Tensor,
+        edge_index: Any,
+        edge_weight: Tensor | None = None,
+        batch: Tensor | None = None,
+        *,
+        degree: Tensor | None = None,
+    ) -> Tensor:
+        """Logits per node. See `GCNConv.forward`; `batch` changes nothing."""
+        return self._run(x, lambda _, conv, h: conv(h, edge_index, edge_weight, degree=degree))
+
+
+class ChebNet(ChebNetBase):
+    """`ChebConv` layers with ReLU and dropout between them."""
+
+    _layer = ChebConv
+
+    def forward(
+        self,
+        x: Tensor,
+        edge_index: Any,
+        edge_weight: Tensor | None = None,
+        batch: Tensor | None = None,
+    ) -> Tensor:
+        """Logits per node. See `ChebConv.forward`."""
+        return self._run(x, lambda _, conv, h: conv(h, edge_index, edge_weight, batch))
+
+
+class GraphClassifier(ClassifierBase):
+    """`GCNConv` layers with coarsenings between them, a readout and a linear layer."""
+
+    _layer = GCNConv
+
+    def forward(
+        self,
+        x: Tensor,
+        edge_index: Any,
+        edge_weight: Tensor | None = None,
+        batch: Tensor | None = None,
+    ) -> Tensor:
+        """Logits of shape [graphs, out]. Without `batch`, the input is one graph."""
+        checks.features("x", x, dim=2)
+        given = read_graph(edge_index, edge_weight, x, batch)
+        size = 1 if given.batch is None else modes.outside_compiler(count_graphs)(given.batch)
+        return self._run(x, edge_index, edge_weight, given, size)
+
+    def _convolve(self, conv: nn.Module, x: Tensor, graph: Any, weight: Tensor | None) -> Tensor:
+        return conv(x, graph, weight)
+
+    def _graph_of(self, coarse: Coarse) -> Any:
+        return coarse.edge_index
+
+    def _sees_coarse_graph(self, conv: Any) -> None:
+        conv.explain = False  # an explainer's mask is over the caller's edges
+
+
+def coarsen(
+    x: Tensor,
+    edge_index: Any,
+    edge_weight: Tensor | None = None,
+    batch: Tensor | None = None,
+    *,
+    pool: str = "max",
+) -> Coarse:
+    """Roughly halve a graph, by merging the ends of the edges of a heavy-edge matching.
+
+    Args:
+        x: Features, [N, F].
+        edge_index: [2, E] ids, or a sparse matrix read as [dst, src].
+        edge_weight: [E] weights.
+        batch: The graph of each node. A graph is coarsened alike in any batch.
+        pool: `"max"`, `"mean"` or `"sum"` of the merged nodes' features.
+
+    Returns:
+        The named tuple `(x, edge_index, edge_weight, batch, cluster)`. `cluster[i]` is the node
+            that node i became.
+    """
+    checks.features("x", x, dim=2)
+    return coarsening.coarsen(read_graph(edge_index, edge_weight, x, batch), x, pool)

@@ -1,0 +1,120 @@
+"""The formulas as dense float64 matrices: slow, differentiable, and plain enough to trust.
+
+This file shares no code with the rest of the package, so that either can test the other.
+Weights are [in, out], and activations are left to the caller.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+MAX_NODES = 10_000
+_VARIANTS = ("sum", "self_loop", "rw", "sym", "laplacian", "laplacian_rw", "laplacian_sym")
+
+
+def adjacency(edge_index: Tensor, edge_weight: Tensor | None = None, *, num_nodes: int) -> Tensor:
+    """A, where an edge src -> dst adds its weight to A[dst, src]."""
+    if not 0 <= num_nodes <= MAX_NODES:
+        raise ValueError(
+            f"`num_nodes` is {num_nodes}, but the dense reference takes 0 to {MAX_NODES}. "
+            "Test on a smaller graph."
+        )
+    if edge_index.dim() != 2 or len(edge_index) != 2 or edge_index.is_floating_point():
+        raise ValueError(
+            f"`edge_index` must hold integers in shape [2, E], but has {edge_index.dtype} in "
+            f"{list(edge_index.shape)}."
+        )
+    if ((edge_index < 0) | (edge_index >= num_nodes)).any():
+        raise IndexError(f"`edge_index` must hold node ids from 0 to {num_nodes - 1}.")
+    src, dst = edge_index.long()
+    weight = (torch.ones_like(src) if edge_weight is None else edge_weight).double().flatten()
+    if len(weight) != len(src) or not weight.isfinite().all():
+        raise ValueError(f"`edge_weight` must hold {len(src)} finite numbers, one per edge.")
+    return weight.new_zeros(num_nodes, num_nodes).index_put((dst, src), weight, accumulate=True)
+
+
+def matrix(
+    edge_index: Tensor, edge_weight: Tensor | None = None, *, num_nodes: int, variant: str = "sym"
+) -> Tensor:
+    """The matrix M of a variant."""
+    if variant not in _VARIANTS:
+        raise ValueError(f"`variant` must be one of {_VARIANTS}, but got {variant!r}.")
+    a = adjacency(edge_index, edge_weight, num_nodes=num_nodes)
+    identity = torch.eye(num_nodes, dtype=a.dtype, device=a.device)
+    if variant in ("self_loop", "rw", "sym"):
+        has_loop = adjacency(edge_index, num_nodes=num_nodes).diagonal() > 0
+        a = a + identity * ~has_loop
+    if variant == "laplacian":
+        a = a * (1 - identity)  # a loop adds the same to D and to A
+        return torch.diag(a.sum(1)) - a
+    if variant.endswith("rw"):
+        a = _power(a.sum(1), -1) @ a
+    if variant.endswith("sym"):
+        a = _power(a.sum(1), -0.5) @ a @ _power(a.sum(1), -0.5)
+    return identity - a if variant.startswith("laplacian") else a
+
+
+def _power(degree: Tensor, exponent: float) -> Tensor:
+    if exponent == -0.5 and (degree < 0).any():
+        node = int(degree.argmin())
+        raise ValueError(f"`edge_weight` gives node {node} a negative degree, which has no root.")
+    zero = degree == 0
+    return torch.diag(torch.where(zero, 0, torch.where(zero, 1, degree) ** exponent))
+
+
+def spectral_radius(m: Tensor) -> Tensor:
+    """The largest modulus among the eigenvalues of `m`."""
+    # Entries on no cycle leave the eigenvalues alone, but would make them ill-conditioned.
+    reach = (m != 0) | torch.eye(len(m), dtype=torch.bool, device=m.device)
+    for _ in range(len(m).bit_length()):
+        reach = reach.double() @ reach.double() > 0
+    return torch.linalg.eigvals(m * (reach & reach.T)).abs().max() if len(m) else m.sum()
+
+
+def gcn(
+    x: Tensor,
+    edge_index: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    edge_weight: Tensor | None = None,
+    variant: str = "sym",
+) -> Tensor:
+    """M X W + b, for `x` of shape [..., N, in] and `weight` of shape [in, out]."""
+    m = matrix(edge_index, edge_weight, num_nodes=x.size(-2), variant=variant)
+    out = m @ x.double() @ weight.double()
+    return out if bias is None else out + bias
+
+
+def chebyshev(
+    x: Tensor,
+    edge_index: Tensor,
+    weights: Tensor | Sequence[Tensor],
+    bias: Tensor | None = None,
+    *,
+    edge_weight: Tensor | None = None,
+    variant: str = "laplacian_sym",
+    lambda_max: float | Tensor | str | None = None,
+) -> Tensor:
+    """Σ_k T_k(L̃) X W_k + b on one graph, for `weights` of shape [K, in, out]."""
+    if variant not in _VARIANTS[4:]:
+        raise ValueError(f"`variant` must be one of {_VARIANTS[4:]}, but got {variant!r}.")
+    laplacian = matrix(edge_index, edge_weight, num_nodes=x.size(-2), variant=variant)
+    identity = torch.eye(len(laplacian), dtype=laplacian.dtype, device=laplacian.device)
+    if lambda_max is None:
+        by_degree = variant == "laplacian" and len(laplacian)
+        lambda_max = 2 * laplacian.diagonal().max() if by_degree else 2.0
+    elif lambda_max == "exact":
+        lambda_max = spectral_radius(laplacian)
+    if not laplacian.any() and lambda_max == 0:
+        lambda_max = 1.0
+    if isinstance(lambda_max, str) or not 0 < lambda_max < torch.inf:
+        raise ValueError(f"`lambda_max` must be positive, 'exact' or None, but got {lambda_max!r}.")
+    scaled = 2 * laplacian / lambda_max - identity
+    polynomials = [identity, scaled]
+    while len(polynomials) < len(weights):
+        polynomials.append(2 * scaled @ polynomials[-1] - polynomials[-2])
+    terms = [t @ x.double() @ w.double() for t, w in zip(polynomials, weights)]
+    out = torch.stack(terms).sum(0)
+    return out if bias is None else out + bias
