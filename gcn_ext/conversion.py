@@ -55,6 +55,7 @@ def convert(
     lambda_max, ours = read_lambda(lambda_max), replacements()
     plan: list[tuple[Any, type]] = []
     left = []
+    layer: Any
     for name, layer in model.named_modules():
         label = f"{name or 'the model'} ({type(layer).__name__})"
         if type(layer) in ours.values():

@@ -71,7 +71,8 @@ def _read(edge_index: Any, weight: Any, num_nodes: Any, batch: Any) -> tuple[Gra
     checks.count("num_nodes", num_nodes, least=0)
     batch = checks.batch(batch, num_nodes, device)
     given = GraphInput("src_dst", (edge_index,), num_nodes, num_nodes, batch=batch)
-    given.check_size()
+    if modes.eager():
+        given.check()
     if weight is None:
         weight = torch.ones(count, device=device)
     weight = checks.vector("edge_weight", weight, count, "edge", device)

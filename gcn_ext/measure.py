@@ -1,9 +1,11 @@
 """Time and peak memory of a step, for `compare` and the benchmark."""
 
 import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from unittest import mock
 
 import torch
 
@@ -45,7 +47,8 @@ def peak_bytes(step: Step, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         step()
         return torch.cuda.max_memory_allocated(device) - before
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+    quiet = mock.patch.dict(os.environ, KINETO_LOG_LEVEL="6")  # it would log each start and stop
+    with quiet, torch.autograd.profiler.profile(profile_memory=True) as profile:
         step()
     assert profile.kineto_results is not None
     events = profile.kineto_results.events()

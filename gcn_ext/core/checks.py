@@ -152,7 +152,7 @@ def batch(value: Any, num_nodes: int, on: torch.device) -> Tensor | None:
 
 def node_ids(name: str, ids: Tensor, num_nodes: int) -> None:
     if ids.numel():
-        low, high = torch.stack(torch.aminmax(ids)).tolist()
+        low, high = map(int, torch.aminmax(ids))
         if low < 0 or high >= num_nodes:
             raise IndexError(
                 f"`{name}` refers to node {low if low < 0 else high}, but there are {num_nodes} "

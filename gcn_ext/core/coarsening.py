@@ -44,7 +44,7 @@ def _coarsen(given: GraphInput, x: Tensor, how: str) -> Coarse:
         raise ValueError(
             f"`{given.name}` must be a whole graph to be coarsened, not a {given.kind} one."
         )
-    given.check_size()
+    given.check()
     graph, n = Graph(given), given.num_dst
     src, dst, _ = graph.edges
     weight = (torch.ones_like(src) if given.weight is None else given.weight).to(wide(x.dtype))

@@ -6,7 +6,7 @@ alone. No iterative solver's word is taken: every method ends on a test of its o
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import scipy.linalg
@@ -18,7 +18,7 @@ from scipy.sparse import csgraph
 from torch import Tensor
 
 Array = NDArray[Any]
-Sparse = scipy.sparse.csr_matrix
+Sparse: TypeAlias = scipy.sparse.csr_matrix
 # An eigenvalue of largest modulus, and a function that gives its left and right eigenvectors.
 Eigen = tuple[complex, Callable[[], tuple[Array, Array]]]
 

@@ -27,6 +27,25 @@ def gcn(
     return linear(propagate(x), weight, bias)
 
 
+def chebyshev(
+    propagate: Propagate, linear: Linear, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None
+) -> Tensor:
+    """Σ_k T_k(L̃) X W_k + b."""
+    count = len(weights)
+    if count == 1:
+        return linear(x, weights[0], bias)
+    if _transform_first(x, weights[0]):
+        parts = linear(x, torch.cat(list(weights)), None).chunk(count, -1)
+        return _add(_clenshaw(propagate, parts), bias)
+    terms = chebyshev_terms(propagate, x, count)
+    if x.size(-1) < weights[0].size(0):  # one copy of narrow terms beats sums of wide products
+        return linear(torch.cat(terms, -1), torch.cat(list(weights), 1), bias)
+    out = linear(x, weights[0], bias)
+    for term, weight in zip(terms[1:], weights[1:]):
+        out = _add(out, linear(term, weight, None))
+    return out
+
+
 def chebyshev_terms(propagate: Propagate, x: Tensor, count: int) -> list[Tensor]:
     """T_k(L̃) X for k < count: T₀ = I, T₁ = L̃ and T_k = 2 L̃ T_{k-1} - T_{k-2}."""
     terms = [x, propagate(x)] if count > 1 else [x]
@@ -35,31 +54,18 @@ def chebyshev_terms(propagate: Propagate, x: Tensor, count: int) -> list[Tensor]
     return terms
 
 
-def chebyshev(
-    propagate: Propagate, linear: Linear, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None
-) -> Tensor:
-    """Σ_k T_k(L̃) X W_k + b."""
-    if len(weights) > 1 and _transform_first(x, weights[0]):
-        parts = linear(x, torch.cat(list(weights)), None).chunk(len(weights), -1)
-        return _add(_clenshaw(propagate, parts), bias)
-    out = linear(x, weights[0], bias)
-    for term, weight in zip(chebyshev_terms(propagate, x, len(weights))[1:], weights[1:]):
-        out = _add(out, linear(term, weight, None))
-    return out
-
-
-def total(parts: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
-    """The sum of `parts`, none of which is changed."""
-    first, *rest = [part for part in parts if part is not None]
-    return sum(rest, first.to(dtype))
-
-
 def _clenshaw(propagate: Propagate, parts: Sequence[Tensor]) -> Tensor:
     """Σ_k T_k(L̃) parts[k], by running the recurrence from the last term back to the first."""
     current, previous = parts[-1], None
     for part in reversed(parts[1:-1]):
         current, previous = _add(_add(propagate(current).mul_(2), part), previous, -1), current
     return _add(_add(propagate(current), parts[0]), previous, -1)
+
+
+def total(parts: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
+    """The sum of `parts`, none of which is changed."""
+    first, *rest = [part for part in parts if part is not None]
+    return sum(rest, first.to(dtype))
 
 
 def _transform_first(x: Tensor, weight: Tensor) -> bool:

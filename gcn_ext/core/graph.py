@@ -17,31 +17,41 @@ class GraphInput(NamedTuple):
     """The caller's own tensors, unread. This is what an adapter makes of its framework's graph."""
 
     form: Form
-    index: tuple[Tensor, ...]  # one [2, E] tensor, or its two rows, or pointers and ids
+    ids: tuple[Tensor, ...]  # one [2, E] tensor, or its two rows, or pointers and ids
     num_src: int
     num_dst: int
     kind: Kind = "square"  # in a block, the dst nodes are the first of the src nodes
     weight: Tensor | None = None
     batch: Tensor | None = None
-    owner: object = None  # what keeps the graph alive, where that is not `index`
     name: str = "edge_index"
 
     def ends(self) -> tuple[Tensor, Tensor]:
         """The source and the destination of each edge."""
-        first, second = self.index if len(self.index) == 2 else self.index[0].unbind()
+        first, second = self.ids if len(self.ids) == 2 else self.ids[0].unbind()
         if self.form in ("csr", "csc"):
             first = torch.repeat_interleave(first.diff())
-        if self.form in ("dst_src", "csr"):
-            first, second = second, first
-        return first.long(), second.long()
+        return (second, first) if self.form in ("dst_src", "csr") else (first, second)
 
-    def check_size(self) -> None:
-        entries = self.index[-1].size(-1) + max(self.num_src, self.num_dst)
+    def check(self) -> None:
+        """Read the ids, and raise unless they all fit."""
+        entries = self.ids[-1].size(-1) + max(self.num_src, self.num_dst)
         if entries > MAX_ENTRIES:
             raise ValueError(
                 f"`{self.name}` has {entries:,} nodes and edges, but 32-bit indices allow "
                 f"{MAX_ENTRIES:,}. Sample or partition the graph."
             )
+        if len(self.ids) == 1 and self.num_src == self.num_dst:
+            checks.node_ids(self.name, self.ids[0], self.num_src)
+        else:
+            for ids, count in zip(self.ends(), (self.num_src, self.num_dst)):
+                checks.node_ids(self.name, ids, count)
+        if self.batch is not None and count_graphs(self.batch) > 1:
+            src, dst = (self.batch.index_select(0, ids.long()) for ids in self.ends())
+            if not torch.equal(src, dst):
+                raise ValueError(
+                    f"`batch` puts the two ends of edge {int((src != dst).nonzero()[0])} in "
+                    "different graphs. Pass the `batch` that belongs to these edges."
+                )
 
 
 def read_sparse(matrix: Tensor, name: str) -> GraphInput:
@@ -78,9 +88,13 @@ def count_graphs(batch: Tensor) -> int:
 
 def sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
     """Add row i of `values` to row `index[i]` of `size` rows of zeros."""
+    out = values.new_zeros(size, *values.shape[1:])
+    if index.dtype == torch.int32:
+        return out.index_add_(0, index, values)
+    # Of the two, only scatter_add keeps duplicate indices apart in ONNX.
     if values.dim() > 1:
         index = index.view(-1, *[1] * (values.dim() - 1)).expand_as(values)
-    return values.new_zeros(size, *values.shape[1:]).scatter_add(0, index, values)
+    return out.scatter_add(0, index, values)
 
 
 def align(values: Tensor, dim: int) -> Tensor:
@@ -109,39 +123,25 @@ class Edges(NamedTuple):
         """The rows and columns of a matrix with these edges, then so many diagonal entries."""
         if diagonal is None:
             return self.dst, self.src
-        nodes = torch.arange(diagonal, device=self.dst.device)
+        nodes = torch.arange(diagonal, dtype=self.dst.dtype, device=self.dst.device)
         return torch.cat([self.dst, nodes]), torch.cat([self.src, nodes])
 
 
 class Graph:
-    """Edge lists and batch. Unchecked and `padded`, it reads no value, so it can be traced."""
+    """Edge lists with ids of `dtype`, and the batch. A `padded` one reads no value, so it traces."""
 
-    def __init__(self, given: GraphInput, check: bool = True, padded: bool = False) -> None:
-        self.edges = Edges(*given.ends())
+    def __init__(
+        self, given: GraphInput, dtype: torch.dtype = torch.int64, padded: bool = False
+    ) -> None:
+        src, dst = given.ends()
+        self.edges = Edges(src.to(dtype), dst.to(dtype))
         self.num_src, self.num_dst, self._padded = given.num_src, given.num_dst, padded
         self.batch = None if given.batch is None else given.batch.long()
-        self.num_graphs = 1 if self.batch is None else self.num_dst  # a bound, until it is read
+        self.num_graphs = 1
+        if self.batch is not None:  # where it cannot be read, the number of nodes bounds it
+            self.num_graphs = self.num_dst if padded or modes.traced() else count_graphs(self.batch)
         self._split: tuple[Edges, Edges | None] | None = None
         self._unreached: bool | None = None
-        if check:
-            self._validate(given)
-
-    def _validate(self, given: GraphInput) -> None:
-        src, dst, _ = self.edges
-        if len(given.index) == 1 and self.num_src == self.num_dst:
-            checks.node_ids(given.name, given.index[0], self.num_src)
-        else:
-            checks.node_ids(given.name, src, self.num_src)
-            checks.node_ids(given.name, dst, self.num_dst)
-        if self.batch is None or not self.num_dst:
-            return
-        self.num_graphs = count_graphs(self.batch)
-        crossing = self.batch.index_select(0, src) != self.batch.index_select(0, dst)
-        if crossing.any():
-            raise ValueError(
-                f"`batch` puts the two ends of edge {int(crossing.nonzero()[0])} in different "
-                "graphs. Pass the `batch` that belongs to these edges."
-            )
 
     def split(self) -> tuple[Edges, Edges | None]:
         """The edges between two nodes, and the self-loops if there may be any."""
@@ -155,6 +155,10 @@ class Graph:
             else:
                 self._split = self.edges, None
         return self._split
+
+    def loop_nodes(self) -> Tensor:
+        loops = self.split()[1]
+        return self.edges.dst[:0] if loops is None else loops.dst
 
     def _part(self, mask: Tensor) -> Edges:
         where = mask.nonzero().squeeze(1)

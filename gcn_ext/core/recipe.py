@@ -90,8 +90,8 @@ def assemble(
         checks.finite("edge_weight", weight)
     if check and degree is not None:
         checks.finite("degree", degree)
-    signed = weighted or degree is not None
-    matrix = normalise(graph, weight.double() if exact else weight, rule, degree, check and signed)
+    weight = weight.double() if exact else weight
+    matrix = normalise(graph, weight, rule, degree, check, unit=not weighted)
     if recipe.chebyshev:
         matrix = spectrum.rescale(matrix, rule, recipe.lambda_max, check, solve)
     if exact:

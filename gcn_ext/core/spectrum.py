@@ -19,8 +19,10 @@ Solver = Callable[[Tensor, Tensor, Tensor, Tensor, int, bool], tuple[Tensor, Ten
 
 def read_lambda(value: Any) -> LambdaMax:
     """Check a caller's `lambda_max`. Return None, "exact", a float, a tuple or a tensor."""
-    if value is None or (isinstance(value, str) and value == "exact"):
-        return value
+    if value is None:
+        return None
+    if isinstance(value, str) and value == "exact":
+        return "exact"
     if isinstance(value, Tensor):
         if value.layout == torch.strided and not value.is_complex() and value.dtype != torch.bool:
             if value.numel() and (value.dim() < 2 or value.shape[1:] == (1,)):
@@ -68,8 +70,8 @@ def rescale(
         half = torch.full_like(diagonal, lambda_max / 2)
     else:
         half = _per_node(laplacian, rule, lambda_max, check, solve) / 2
-    if loop_values is not None and (loops := graph.split()[1]) is not None:
-        loop_values = loop_values / half.index_select(0, loops.dst)
+    if loop_values is not None:
+        loop_values = loop_values / half.index_select(0, graph.loop_nodes())
     values = values / half.index_select(0, edges.dst)
     return Matrix(graph, edges, values, diagonal / half - 1, loop_values)
 
@@ -112,7 +114,11 @@ def _per_node(
 
 
 def _owners(graph: Graph) -> Tensor:
-    return graph.edges.dst.new_zeros(graph.num_dst) if graph.batch is None else graph.batch
+    return (
+        graph.edges.dst.new_zeros(graph.num_dst, dtype=torch.long)
+        if graph.batch is None
+        else graph.batch
+    )
 
 
 def spectral_radius(laplacian: Matrix, solve: Solver = spectral_radii) -> Tensor:

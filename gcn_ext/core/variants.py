@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from gcn_ext.core import modes
 from gcn_ext.core.graph import Edges, Graph, Matrix, align, sum_by
 
 Side = Literal["in", "out"]
@@ -69,55 +70,56 @@ CONVENTIONS = VARIANTS | {
 
 
 def normalise(
-    graph: Graph, weight: Tensor, rule: Convention, degree: Tensor | None, check: bool
+    graph: Graph, weight: Tensor, rule: Convention, degree: Tensor | None, check: bool, unit: bool = False
 ) -> Matrix:
     """The matrix M of `rule`. `degree`, if given, is of the graph that this one was sampled from.
 
-    Without `check`, no value is read, and a negative degree under a square root gives NaN.
+    `unit` says that every weight is 1. Without `check`, a negative degree under a root gives NaN.
     """
     edges, weight, own, loop_values = _separate_loops(graph, weight, rule)
+    counted = degree is None and (unit or rule.counted)
     if degree is not None:
         src_degree = align(degree, weight.dim())
         dst_degree = src_degree[: graph.num_dst]
         others = dst_degree if own is None else dst_degree - own
-        sampled = _degree(graph, edges, weight, "in")
+        sampled = _degree(graph, edges, weight, "in", unit)
         weight = weight * (others / sampled.masked_fill(sampled == 0, 1)).index_select(0, edges.dst)
     elif rule.dst_power or rule.src_power or rule.laplacian:
-        counted = torch.ones_like(weight) if rule.counted else weight
-        others = _degree(graph, edges, counted, rule.dst_degree)
+        summed = torch.ones_like(weight) if rule.counted and not unit else weight
+        others = _degree(graph, edges, summed, rule.dst_degree, counted)
         src_degree = dst_degree = others if own is None else others + own
         if rule.src_power and rule.src_degree != rule.dst_degree:
-            src_degree = _degree(graph, edges, counted, rule.src_degree)
+            src_degree = _degree(graph, edges, summed, rule.src_degree, counted)
 
     # Dividing, where the formula multiplies by a negative power, keeps gradients from overflowing.
+    divisor: Tensor | float = 1.0
     if rule.dst_power:
-        root = _root(dst_degree, rule.dst_power, rule, check)
+        divisor = _divisor(dst_degree, rule, counted)
+        root = _root(divisor, rule.dst_power, check and not counted)
         weight = weight / root.index_select(0, edges.dst)
     if rule.src_power:
         if src_degree is not dst_degree or rule.src_power != rule.dst_power:
-            root = _root(src_degree, rule.src_power, rule, check)
+            root = _root(_divisor(src_degree, rule, counted), rule.src_power, check and not counted)
         weight = weight / root.index_select(0, edges.src)
     if own is None:
         return Matrix(graph, edges, weight)
 
-    scale: Tensor | float = 1.0
-    if rule.dst_power or rule.src_power:
-        scale = _root(dst_degree, rule.dst_power + rule.src_power, rule, check=False)
-        if loop_values is not None and (loops := graph.split()[1]) is not None:
-            loop_values = loop_values / scale.index_select(0, loops.dst)
+    if rule.dst_power + rule.src_power not in (0, 1):
+        divisor = divisor ** (rule.dst_power + rule.src_power)
+    if loop_values is not None and isinstance(divisor, Tensor):
+        loop_values = loop_values / divisor.index_select(0, graph.loop_nodes())
     if not rule.laplacian:
-        return Matrix(graph, edges, weight, own / scale, loop_values)
-    # `others` is degree - own without the rounding, which would dominate where loops outweigh edges.
-    diagonal = others / scale
-    if rule.dst_power or rule.src_power:
-        diagonal = torch.where(dst_degree == 0, 1 - own / scale, diagonal)
+        return Matrix(graph, edges, weight, own / divisor, loop_values)
+    diagonal = others / divisor  # not degree - own, whose rounding would swamp light edges
+    if rule.dst_power:
+        diagonal = torch.where(dst_degree == 0, 1 - own / divisor, diagonal)
     return Matrix(graph, edges, -weight, diagonal, None if loop_values is None else -loop_values)
 
 
 def degrees(graph: Graph, weight: Tensor, rule: Convention) -> Tensor:
     """The row sums of `rule`'s Â."""
     edges, weight, own, _ = _separate_loops(graph, weight, rule)
-    others = _degree(graph, edges, weight, "in")
+    others = _degree(graph, edges, weight, "in", counted=False)
     return others if own is None else others + own
 
 
@@ -140,20 +142,28 @@ def _separate_loops(
     return links, links.select(weight), own + sum_by(loops.dst, shares, graph.num_dst), shares
 
 
-def _degree(graph: Graph, edges: Edges, weight: Tensor, side: Side) -> Tensor:
-    if side == "in":
-        return sum_by(edges.dst, weight, graph.num_dst)
-    return sum_by(edges.src, weight, graph.num_src)
+def _degree(graph: Graph, edges: Edges, weight: Tensor, side: Side, counted: bool) -> Tensor:
+    ends, size = (edges.dst, graph.num_dst) if side == "in" else (edges.src, graph.num_src)
+    if counted and ends.is_cpu and modes.eager():  # twice as fast as summing ones
+        return align(ends.bincount(minlength=size).to(weight.dtype), weight.dim())
+    return sum_by(ends, weight, size)
 
 
-def _root(degree: Tensor, power: float, rule: Convention, check: bool) -> Tensor:
-    """`degree ** power`, to divide by. A zero degree gives infinity, so that the quotient is 0."""
-    if check and power != 1 and (degree < 0).any():
+def _divisor(degree: Tensor, rule: Convention, counted: bool) -> Tensor:
+    """`degree`, with each zero as 1 or as infinity, which makes the quotient 0."""
+    if counted and (rule.floor or rule.fill):
+        return degree.clamp(min=1)
+    return degree.masked_fill(degree == 0, 1 if rule.floor else math.inf)
+
+
+def _root(degree: Tensor, power: float, check: bool) -> Tensor:
+    if power == 1:
+        return degree
+    if check and (degree < 0).any():
         where = (degree < 0).nonzero()[0].tolist()
         raise ValueError(
-            f"The edge weights (or `degree`) give node {where[0]} a negative degree, "
+            f"`edge_weight` (or `degree`) gives node {where[0]} a negative degree, "
             f"{degree[tuple(where)].item():g}, which has no square root. Pass `edge_weight.abs()`, "
             "or use a variant without symmetric normalisation."
         )
-    degree = degree.masked_fill(degree == 0, 1 if rule.floor else math.inf)
-    return degree if power == 1 else degree.sqrt() if power == 0.5 else degree**power
+    return degree.sqrt() if power == 0.5 else degree**power

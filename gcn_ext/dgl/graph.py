@@ -6,8 +6,9 @@ import dgl
 import torch
 from torch import Tensor
 
-from gcn_ext.core import checks
+from gcn_ext.core import checks, modes
 from gcn_ext.core.graph import GraphInput, Kind
+from gcn_ext.kernels import cache
 
 
 def read_graph(graph: Any, weight: Any, feat: Tensor, per_feature: bool = False) -> GraphInput:
@@ -33,11 +34,29 @@ def read_graph(graph: Any, weight: Any, feat: Tensor, per_feature: bool = False)
             f"`feat` has {feat.size(0)} nodes, but `graph` has {num_src} source nodes. Pass one "
             "row for each."
         )
-    src, dst = graph.edges()
+    src, dst = _edges(graph)
     checks.device("graph", src, feat.device)
     if weight is not None:
-        weight = _read_weight(weight, len(src), feat, per_feature)
-    return GraphInput("src_dst", (src, dst), num_src, num_dst, kind, weight, None, graph, "graph")
+        weight = _read_weight(weight, src.size(0), feat, per_feature)
+    return GraphInput("src_dst", (src, dst), num_src, num_dst, kind, weight, None, "graph")
+
+
+def _edges(graph: Any) -> tuple[Tensor, Tensor]:
+    """`graph.edges()`, which is slow to call but returns views of the graph's own arrays.
+
+    The views are kept, and show any write to the arrays. Whatever adds or removes a node or an edge
+    gives the graph a new `_graph`, for which DGL has no public name.
+    """
+    arrays = graph._graph
+    if (entry := cache.find(("dgl", id(arrays)))) is not None:
+        return entry.value
+    try:
+        ends = graph.edges()
+    except dgl.DGLError:  # the graph is restricted to a compressed format
+        return graph.formats("coo").edges()
+    if modes.eager():
+        cache.store(("dgl", id(arrays)), (), ends, 0, [arrays])
+    return ends
 
 
 def _read_weight(weight: Any, count: int, feat: Tensor, per_feature: bool) -> Tensor:

@@ -13,8 +13,7 @@ class GraphLayout:
     """A DGL graph of our own with one edge per entry, so that the caller's is never touched."""
 
     def __init__(self, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> None:
-        ends = columns.int(), rows.int()
-        self.graph = dgl.create_block(ends, shape[1], shape[0], torch.int32, rows.device)
+        self.graph = dgl.create_block((columns, rows), shape[1], shape[0], torch.int32, rows.device)
         self.graph.create_formats_()  # now, since threads would race to build them on first use
 
     def load(self, values: Tensor) -> tuple[Any, Tensor]:

@@ -11,7 +11,7 @@ from gcn_ext.core import checks
 
 
 class Layout(Protocol):
-    """The positions of a sparse matrix's entries, in a backend's own storage. No gradients."""
+    """The positions of a sparse matrix's entries, given as int32, in a backend's own storage."""
 
     def __init__(self, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> None: ...
 

@@ -1,8 +1,8 @@
-"""A process-wide store of what was computed from tensors, beside copies of those tensors.
+"""A process-wide store of what was computed from tensors, with a record of their contents.
 
-An entry is found by where its tensors live, but trusted only once their contents equal its copies,
-since NumPy, DGL and `.data` all write without torch noticing. Entries never change and each step
-here is one atomic dict operation, so there is no lock for a thread, an interrupt or a fork to trip on.
+An entry is found by where its tensors live, but trusted only once their contents match its record,
+since NumPy, DGL and `.data` all write without torch noticing. Entries never change, and each step
+here is one atomic dict operation, so there is no lock for an interrupt or a fork to leave held.
 """
 
 import weakref
@@ -10,15 +10,19 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+import xxhash
 from torch import Tensor
 
 MAX_ENTRIES = 256
-MAX_NUMBERS = 2**25  # in the copies of all entries together
+MAX_SIZE = 2**24  # nodes and edges, over all entries
 MIN_ENTRIES = 16  # the newest stay whatever their size
+
+# A 128-bit hash on the CPU, where it reads half the memory of a comparison. A copy on a GPU.
+Record = bytes | Tensor
 
 
 class Entry(NamedTuple):
-    copies: tuple[Tensor, ...]
+    records: tuple[Record, ...]
     value: Any
     size: int
     watchers: list[weakref.ref[Any]]
@@ -28,45 +32,51 @@ _entries: dict[Hashable, Entry] = {}  # from least to most recently used
 
 
 def find(key: Hashable) -> Entry | None:
-    """The entry under `key`. It may be stale: see `same`."""
+    """The entry under `key`. It may be stale: see `matches`."""
     entry = _entries.pop(key, None)
     if entry is not None:
         _entries[key] = entry
     return entry
 
 
-def store(key: Hashable, copies: tuple[Tensor, ...], value: Any, owners: Iterable[object]) -> Entry:
+def store(
+    key: Hashable, records: Iterable[Record], value: Any, size: int, owners: Iterable[object]
+) -> Entry:
     """Keep `value` until one of `owners` dies, or newer entries push it out."""
 
     def forget(_: object, entries: dict[Hashable, Entry] = _entries) -> None:
         entries.pop(key, None)
 
-    size = sum(copy.numel() for copy in copies)
-    _entries[key] = entry = Entry(copies, value, size, [weakref.ref(o, forget) for o in owners])
+    entry = Entry(tuple(records), value, size, [weakref.ref(owner, forget) for owner in owners])
+    _entries[key] = entry
     if len(_entries) > MIN_ENTRIES:
         total = 0
         for age, (other, held) in enumerate(reversed(_entries.copy().items())):
             total += held.size
-            if age >= MAX_ENTRIES or (age >= MIN_ENTRIES and total > MAX_NUMBERS):
+            if age >= MAX_ENTRIES or (age >= MIN_ENTRIES and total > MAX_SIZE):
                 _entries.pop(other, None)
     return entry
 
 
-def same(
-    copies: Sequence[Tensor], tensors: Sequence[Tensor], one_read: bool, doubt: Tensor | None = None
+def digest(tensor: Tensor) -> bytes:
+    if not tensor.is_contiguous():
+        tensor = tensor.contiguous()
+    if tensor.dtype == torch.bfloat16:  # NumPy has no such type
+        tensor = tensor.detach().view(torch.int16)
+    return xxhash.xxh3_128_digest(tensor.numpy(force=True).data)
+
+
+def matches(
+    records: Sequence[Record], tensors: Sequence[Tensor], doubt: Tensor | None = None
 ) -> bool:
-    """Whether `tensors` equal their copies, and the flag `doubt` is not set.
-
-    With `one_read`, a single flag comes back from the device.
-    """
-    if one_read and (len(tensors) > 1 or doubt is not None):
-        flags = [(copy != tensor).any() for copy, tensor in zip(copies, tensors)]
-        return not torch.stack(flags if doubt is None else [*flags, doubt]).any()
-    return all(map(torch.equal, copies, tensors)) and not doubt
-
-
-def copy(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone(memory_format=torch.contiguous_format)
+    """Whether `tensors` are as recorded, and `doubt` is not set. It reads back at most one flag."""
+    flags = [] if doubt is None else [doubt]
+    for record, tensor in zip(records, tensors):
+        if isinstance(record, Tensor):
+            flags.append((record != tensor).any())
+        elif record != digest(tensor):
+            return False
+    return not flags or not (flags[0] if len(flags) == 1 else torch.stack(flags).any())
 
 
 def clear_cache() -> None:

@@ -11,6 +11,7 @@ from gcn_ext.core.graph import GraphInput
 from gcn_ext.core.recipe import Recipe
 from gcn_ext.kernels import cpu
 from gcn_ext.kernels.prepare import prepare
+from gcn_ext.kernels.product import Product
 
 _AVAILABLE = hasattr(torch.library, "custom_op")
 
@@ -21,7 +22,7 @@ def applies(given: GraphInput, recipe: Recipe, x: Tensor) -> bool:
         return False
     numbers = given.weight, recipe.degree, recipe.lambda_max
     learnable = any(isinstance(t, Tensor) and t.requires_grad for t in numbers)
-    return x.is_cpu and len(given.index) == 1 and not (learnable and torch.is_grad_enabled())
+    return x.is_cpu and len(given.ids) == 1 and not (learnable and torch.is_grad_enabled())
 
 
 def propagator(given: GraphInput, recipe: Recipe) -> Propagate:
@@ -30,7 +31,7 @@ def propagator(given: GraphInput, recipe: Recipe) -> Propagate:
     per_graph = None
     if isinstance(lambda_max, (Tensor, tuple)):
         per_graph = torch.as_tensor(lambda_max, dtype=recipe.dtype)
-    tensors = given.index[0], given.weight, given.batch, recipe.degree, per_graph
+    tensors = given.ids[0], given.weight, given.batch, recipe.degree, per_graph
     options = given.form, recipe.convention, recipe.chebyshev, number, given.num_src, given.num_dst
     return lambda x: torch.ops.gcn_ext.propagate(x.to(recipe.dtype), *tensors, *options, False)
 
@@ -43,7 +44,9 @@ def _propagate(x: Tensor, *args: Any) -> Tensor:
         convention, x.dtype, degree, chebyshev, number if per_graph is None else per_graph
     )
     with torch.no_grad():
-        return prepare(given, recipe, one_read=False)[1].multiply(cpu.KERNEL, x, transposed)
+        return Product(prepare(given, recipe, on_device=False)[1], cpu.KERNEL, transposed).multiply(
+            x
+        )
 
 
 def _shape(x: Tensor, *args: Any) -> Tensor:

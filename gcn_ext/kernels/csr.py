@@ -22,7 +22,7 @@ class CsrLayout:
     """Sorted entries with 32-bit indices. Duplicates are merged, as cuSPARSE requires."""
 
     def __init__(self, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> None:
-        keys, self.slots = columns.add(rows, alpha=shape[1]).unique(return_inverse=True)
+        keys, self.slots = columns.long().add(rows, alpha=shape[1]).unique(return_inverse=True)
         starts = torch.arange(0, (shape[0] + 1) * shape[1], shape[1], device=keys.device)
         self.pointers = torch.searchsorted(keys, starts, out_int32=True)
         self.columns, self.shape = (keys % shape[1]).int(), shape

@@ -11,7 +11,9 @@ from gcn_ext.core import modes
 from gcn_ext.core.graph import Matrix, read_sparse
 from gcn_ext.core.recipe import wide
 from gcn_ext.kernels import cpu, csr
+from gcn_ext.kernels.buffers import by_rows
 from gcn_ext.kernels.prepare import prepare_structure
+from gcn_ext.kernels.product import Product
 
 # With AVX-512, oneDNN's 1×1 convolution is twice as fast as MKL's product on AMD processors. It
 # generates code for each new shape, which only a large product repays.
@@ -19,6 +21,8 @@ _ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 _ONEDNN_FROM = 2**25  # multiplications
+_DILATION = 2  # changes nothing in a 1×1 kernel, but makes torch choose oneDNN on one thread too
+_BATCH = 16
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -29,8 +33,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         # `x` holds float32 sums, which may lie outside the range of float16.
         dtype = x.dtype if weight.dtype == torch.float16 else weight.dtype
         x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    if _ONEDNN and x.is_cpu and x.dtype == torch.float32 and modes.eager():
-        if x.numel() * len(weight) >= _ONEDNN_FROM and not modes.autocasting():
+    if _ONEDNN and x.is_cpu and x.dtype == torch.float32 and not modes.compiling():
+        large = x.numel() * weight.size(0) >= _ONEDNN_FROM
+        if large and modes.eager() and not modes.autocasting():
             return _Linear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 
@@ -41,20 +46,40 @@ def _sparse_linear(x: Tensor, weight: Tensor) -> Tensor:
         return F.linear(x.to_dense(), weight)
     given = read_sparse(x, "x")
     assert given.weight is not None
-    structure = prepare_structure(given, one_read=not x.is_cpu)
+    structure = prepare_structure(given, on_device=not x.is_cpu)
     matrix = Matrix(structure.graph, structure.graph.edges, given.weight.to(wide(x.dtype)))
-    return structure.operator(matrix)(cpu.KERNEL if x.is_cpu else csr.KERNEL, weight.T)
+    return Product(structure.operator(matrix), cpu.KERNEL if x.is_cpu else csr.KERNEL)(weight.T)
 
 
-def _image(x: Tensor) -> Tensor:
-    """Rows as the pixels of a channels-last image."""
-    return x.reshape(1, -1, 1, x.size(-1)).permute(0, 3, 1, 2)
+def _images(rows: Tensor, count: int = 1) -> Tensor:
+    """Rows as the pixels of `count` channels-last images."""
+    return rows.view(count, 1, -1, rows.size(1)).permute(0, 3, 1, 2)
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.size(-1)).contiguous()
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = F.conv2d(_image(x.contiguous()), weight[:, :, None, None], bias)
+    rows, kernel = _rows(x), weight.contiguous()[:, :, None, None]
+
+    def piece(start: int, stop: int) -> Tensor:
+        out = F.conv2d(_images(rows[start:stop]), kernel, bias, dilation=_DILATION)
+        return out.permute(0, 2, 3, 1).reshape(stop - start, -1)
+
+    out = by_rows(piece, len(rows), len(weight), x)
     # Detached, the result is not a view, so the caller may change it in place.
-    return out.permute(0, 2, 3, 1).reshape(*x.shape[:-1], -1).detach()
+    return out.view(*x.shape[:-1], -1).detach()
+
+
+def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
+    """`grad.T @ x`. As a batch of images, the threads share out the rows and read each once."""
+    even = len(x) // _BATCH * _BATCH
+    out = grad[even:].T @ x[even:]
+    if even:
+        images = _images(x[:even], _BATCH), (*out.shape, 1, 1), _images(grad[:even], _BATCH)
+        out += conv2d_weight(*images, dilation=_DILATION).flatten(1)
+    return out
 
 
 class _Linear(torch.autograd.Function):
@@ -66,15 +91,10 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        plain = torch.is_grad_enabled() or modes.batched(grad)
-        grad = grad.contiguous()
-        rows = grad.reshape(-1, grad.size(-1))
-        grad_x = grad_weight = None
+        plain = torch.is_grad_enabled() or modes.batched(grad) or modes.autocasting()
+        rows, grad_x, grad_weight = _rows(grad), None, None
         if ctx.needs_input_grad[0]:
-            grad_x = grad @ weight if plain else _convolve(grad, weight.T, None)
-        if x is not None and plain:
-            grad_weight = rows.T @ x.reshape(-1, x.size(-1))
-        elif x is not None:
-            images = _image(x.contiguous()), (*weight.shape, 1, 1), _image(grad)
-            grad_weight = conv2d_weight(*images).flatten(1)
+            grad_x = grad @ weight if plain else _convolve(rows.view(grad.shape), weight.T, None)
+        if x is not None:
+            grad_weight = rows.T @ _rows(x) if plain else _weight_gradient(_rows(x), rows)
         return grad_x, grad_weight, rows.sum(0) if ctx.needs_input_grad[2] else None

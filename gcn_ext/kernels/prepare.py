@@ -4,8 +4,8 @@ There are two kinds of entry. A `Structure` depends on the edges alone, and is s
 An `Operator` also depends on the weights and the recipe, and is kept unless those are learnable.
 """
 
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -33,105 +33,103 @@ class Structure:
         return Operator(self._patterns[key], matrix.entries())
 
 
-def prepare(given: GraphInput, recipe: Recipe, one_read: bool) -> tuple[Graph, Operator]:
-    """The graph of `given`, and the operator of `recipe` on it."""
+def prepare(given: GraphInput, recipe: Recipe, on_device: bool) -> tuple[Graph, Operator]:
+    """The graph of `given`, and the operator of `recipe` on it.
+
+    `on_device` takes a GPU's way: contents are compared where they are, and one flag comes back.
+    """
     weight, degree, lambda_max = given.weight, recipe.degree, recipe.lambda_max
     numbers = [t for t in (weight, degree, lambda_max) if isinstance(t, Tensor)]
-    if numbers and torch.is_grad_enabled() and any(t.requires_grad for t in numbers):
-        return _prepare_learnable(given, recipe, one_read)
-
-    key: Hashable = _key(given), recipe
+    options: Hashable = recipe
     if numbers:
-        scalar = lambda_max.shape if isinstance(lambda_max, Tensor) else lambda_max
-        place = None if weight is None else weight.data_ptr()
-        options = recipe._replace(degree=None, lambda_max=None)
-        key = _key(given), options, place, degree is None, scalar, *[t.dtype for t in numbers]
+        if torch.is_grad_enabled() and any(t.requires_grad for t in numbers):
+            return _prepare_learnable(given, recipe, on_device)
+        options = (
+            recipe._replace(degree=None, lambda_max=None),
+            None if weight is None else weight.data_ptr(),
+            degree is None,
+            lambda_max.shape if isinstance(lambda_max, Tensor) else lambda_max,
+            *[t.dtype for t in numbers],
+        )
+    key = _key(given, on_device), options
     entry = cache.find(key)
-    if entry is not None and cache.same(entry.copies, (*numbers, *_tensors(given)), one_read):
+    if entry is not None and cache.matches(entry.records, (*numbers, *_tensors(given))):
         return entry.value
 
-    with _lasting():
-        shared = _structure(given, one_read)
-        structure, copies = shared.value, [cache.copy(t) for t in numbers]
+    with _lasting(), torch.no_grad():
+        shared = _structure(given, on_device)
+        records = [t.detach().clone() if on_device else cache.digest(t) for t in numbers]
+        # The matrix may be the weights themselves, and must not follow later changes to them.
         matrix = assemble(
-            structure.graph, None if weight is None else copies[0], recipe, check=True
+            shared.value.graph, None if weight is None else weight.clone(), recipe, True
         )
         if recipe.chebyshev and matrix.diagonal is not None and not matrix.diagonal.any():
             matrix = matrix._replace(diagonal=None)  # as for a normalised Laplacian with λ = 2
-        value = structure.graph, structure.operator(matrix)
-    owners = [_owner(given)] if weight is None else [_owner(given), weight.untyped_storage()]
-    return cache.store(key, (*copies, *shared.copies), value, owners).value
+        value = matrix.graph, shared.value.operator(matrix)
+    owners = [t.untyped_storage() for t in (given.ids[-1], weight) if t is not None]
+    return cache.store(key, (*records, *shared.records), value, shared.size, owners).value
 
 
-def _prepare_learnable(given: GraphInput, recipe: Recipe, one_read: bool) -> tuple[Graph, Operator]:
+def _prepare_learnable(
+    given: GraphInput, recipe: Recipe, on_device: bool
+) -> tuple[Graph, Operator]:
     exact = isinstance(recipe.lambda_max, str)
-    if one_read and not exact and (entry := cache.find(_key(given))) is not None:
+    if on_device and not exact and (entry := cache.find(_key(given, on_device))) is not None:
         # Work first and check afterwards, so that one flag covers the edges and the values.
-        operator = entry.value.operator(
-            assemble(entry.value.graph, given.weight, recipe, check=False)
-        )
-        sums = [
-            t.detach().sum()
-            for t in (operator.values, given.weight, recipe.degree)
-            if t is not None
-        ]
-        doubt = ~sum(sums[1:], sums[0]).isfinite()
-        if cache.same(entry.copies, _tensors(given), one_read, doubt):
+        operator = entry.value.operator(assemble(entry.value.graph, given.weight, recipe, False))
+        numbers = operator.values, given.weight, recipe.degree
+        total = torch.stack([t.detach().sum(dtype=recipe.dtype) for t in numbers if t is not None])
+        if cache.matches(entry.records, _tensors(given), doubt=~total.sum().isfinite()):
             return entry.value.graph, operator
-    structure = prepare_structure(given, one_read)
+    structure = prepare_structure(given, on_device)
 
     def solve(values: Tensor, *problem: Any) -> tuple[Tensor, Tensor]:
-        edges = structure.graph.edges.src
-        key = "radius", id(edges), recipe.convention
+        key, record = ("radius", id(structure), recipe.convention), cache.digest(values)
         entry = cache.find(key)
-        if entry is None or not cache.same(entry.copies, [values], one_read):
-            entry = cache.store(
-                key, (cache.copy(values),), spectral_radii(values, *problem), [edges]
-            )
+        if entry is None or entry.records != (record,):
+            solved = spectral_radii(values, *problem)
+            entry = cache.store(key, [record], solved, len(values), [structure])
         return entry.value
 
     matrix = assemble(structure.graph, given.weight, recipe, True, solve)
     return structure.graph, structure.operator(matrix)
 
 
-def prepare_structure(given: GraphInput, one_read: bool) -> Structure:
+def prepare_structure(given: GraphInput, on_device: bool) -> Structure:
     """The structure of `given`, whatever its weights."""
-    with _lasting():
-        return _structure(given, one_read).value
+    return _structure(given, on_device).value
 
 
-def _structure(given: GraphInput, one_read: bool) -> cache.Entry:
-    key, tensors = _key(given), _tensors(given)
+def _structure(given: GraphInput, on_device: bool) -> cache.Entry:
+    key, tensors = _key(given, on_device), _tensors(given)
     entry = cache.find(key)
-    if entry is not None and cache.same(entry.copies, tensors, one_read):
+    if entry is not None and cache.matches(entry.records, tensors):
         return entry
-    given.check_size()
-    copies = tuple(cache.copy(t) for t in tensors)
-    batch = None if given.batch is None else copies[-1]
-    graph = Graph(given._replace(index=copies[: len(given.index)], batch=batch))
-    return cache.store(key, copies, Structure(graph), [_owner(given)])
+    given.check()
+    with _lasting():
+        copies = [
+            t.to(torch.int32, copy=True, memory_format=torch.contiguous_format) for t in tensors
+        ]
+        batch = None if given.batch is None else copies[-1]
+        graph = Graph(given._replace(ids=tuple(copies[: len(given.ids)]), batch=batch), torch.int32)
+    records = copies if on_device else map(cache.digest, tensors)
+    size = graph.edges.src.size(0) + graph.num_dst
+    return cache.store(key, records, Structure(graph), size, [given.ids[-1].untyped_storage()])
 
 
-@contextmanager
-def _lasting() -> Iterator[None]:
+def _lasting() -> AbstractContextManager[Any]:
     """Make tensors that a later call can use in any grad mode."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 def _tensors(given: GraphInput) -> tuple[Tensor, ...]:
-    return given.index if given.batch is None else (*given.index, given.batch)
+    return given.ids if given.batch is None else (*given.ids, given.batch)
 
 
-def _owner(given: GraphInput) -> object:
-    # A storage outlives the views, such as `adj.indices()`, that callers make anew for each call.
-    return given.index[-1].untyped_storage() if given.owner is None else given.owner
-
-
-def _key(given: GraphInput) -> Hashable:
-    ids = given.index[-1]
-    place = ids.data_ptr() if given.owner is None else id(given.owner)
+def _key(given: GraphInput, on_device: bool) -> Hashable:
+    """Where the ids live, which outlasts the views that callers make anew for each call."""
+    ids, batch = given.ids[-1], None if given.batch is None else given.batch.dtype
     # Work that is queued on one CUDA stream may not be finished for another.
     stream = torch.cuda.current_stream(ids.device) if ids.is_cuda else None
-    batched = given.batch is not None
-    return place, stream, ids.shape, ids.dtype, given.form, given.num_src, given.num_dst, batched
+    sizes = ids.shape, given.num_src, given.num_dst
+    return ids.data_ptr(), ids.dtype, given.form, sizes, batch, on_device, stream

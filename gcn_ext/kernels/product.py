@@ -4,7 +4,7 @@ The sparse product and the sampled dense product are each other's gradients, so 
 order need nothing else, and none builds an [edges, features] tensor.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -41,32 +41,46 @@ class Operator:
         self.pattern, self.values = pattern, values
         self._loaded: dict[tuple[type[Layout], bool], Any] = {}
 
-    def __call__(self, kernel: Kernel, x: Tensor, transposed: bool = False) -> Tensor:
-        """The product with nodes-first `x`, in the dtype of the values."""
-        if x.dtype != self.values.dtype:
-            x = x.to(self.values.dtype)
-        if torch.is_grad_enabled() and (x.requires_grad or self.values.requires_grad):
-            return _Product.apply(x, self.values, self, kernel, transposed)
-        return self.multiply(kernel, x, transposed)
-
-    def multiply(self, kernel: Kernel, x: Tensor, transposed: bool) -> Tensor:
-        shape = (self.pattern.shape[transposed], *x.shape[1:])
-        if not x.numel() or not self.values.numel():
-            return x.new_zeros(shape)
-        if modes.autocasting():  # it would lower the backend's sums to half precision
-            with torch.autocast(x.device.type, enabled=False):
-                return self._multiply(kernel, x, transposed, shape)
-        return self._multiply(kernel, x, transposed, shape)
-
-    def _multiply(
-        self, kernel: Kernel, x: Tensor, transposed: bool, shape: tuple[int, ...]
-    ) -> Tensor:
+    def loaded(self, kernel: Kernel, transposed: bool) -> Any:
         key = kernel.layout, transposed
         if key not in self._loaded:
             self._loaded[key] = self.pattern.layout(kernel, transposed).load(self.values.detach())
-        out = kernel.multiply(self._loaded[key], _flat(x))
+        return self._loaded[key]
+
+
+class Product(NamedTuple):
+    """An operator or its transpose on one backend, as a function of nodes-first features."""
+
+    operator: Operator
+    kernel: Kernel
+    flipped: bool = False
+
+    def __call__(self, x: Tensor) -> Tensor:
+        values = self.operator.values
+        if x.dtype != values.dtype:
+            x = x.to(values.dtype)
+        if modes.batched(x):  # vmap over a backward pass, which no backend can serve
+            rows, columns = self.operator.pattern.indices(self.flipped)
+            messages = align(values, x.dim()) * x.index_select(0, columns)
+            return sum_by(rows.long(), messages, self.operator.pattern.shape[self.flipped])
+        if torch.is_grad_enabled() and (x.requires_grad or values.requires_grad):
+            return _Product.apply(x, values, self)
+        return self.multiply(x)
+
+    def flip(self) -> "Product":
+        return Product(self.operator, self.kernel, not self.flipped)
+
+    def multiply(self, x: Tensor) -> Tensor:
+        operator, kernel, flipped = self
+        if not x.numel() or not operator.values.numel():
+            return x.new_zeros(operator.pattern.shape[flipped], *x.shape[1:])
+        if modes.autocasting():  # it would lower the backend's sums to half precision
+            with torch.autocast(x.device.type, enabled=False):
+                out = kernel.multiply(operator.loaded(kernel, flipped), _flat(x))
+        else:
+            out = kernel.multiply(operator.loaded(kernel, flipped), _flat(x))
         # Detached, the result is not a view, so the caller may change it in place.
-        return out if x.dim() == 2 else out.view(shape).detach()
+        return out if x.dim() == 2 else out.view(-1, *x.shape[1:]).detach()
 
 
 def _flat(x: Tensor) -> Tensor:
@@ -76,34 +90,23 @@ def _flat(x: Tensor) -> Tensor:
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, values: Tensor, operator: Operator, kernel: Kernel, transposed: bool
-    ) -> Tensor:
-        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, values)
-        ctx.call = operator, kernel, transposed
-        return operator.multiply(kernel, x, transposed)
+    def forward(ctx: Any, x: Tensor, values: Tensor, product: Product) -> Tensor:
+        ctx.save_for_backward(x if values.requires_grad else None, values)
+        ctx.product = product
+        return product.multiply(x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, values), (operator, kernel, transposed) = ctx.saved_tensors, ctx.call
-        grad_x = grad_values = None
-        if modes.batched(grad):  # vmap over this backward pass, which no backend can serve
-            rows, columns = operator.pattern.indices(transposed)
-            arriving = grad.index_select(0, rows)
-            grad_x = sum_by(
-                columns,
-                align(values, grad.dim()) * arriving,
-                operator.pattern.shape[not transposed],
-            )
-            if x is not None:
-                grad_values = (arriving * x.index_select(0, columns)).sum(list(range(1, x.dim())))
-            return grad_x, grad_values, None, None, None
-        if ctx.needs_input_grad[0]:
-            grad_x = operator(kernel, grad, not transposed)
-        if ctx.needs_input_grad[1]:
-            left, right = (x, grad) if transposed else (grad, x)
-            grad_values = _Sample.apply(left, right, operator.pattern, kernel)
-        return grad_x, grad_values, None, None, None
+        (x, _), product = ctx.saved_tensors, ctx.product
+        grad_x = product.flip()(grad) if ctx.needs_input_grad[0] else None
+        if not ctx.needs_input_grad[1]:
+            return grad_x, None, None
+        left, right = (x, grad) if product.flipped else (grad, x)
+        if modes.batched(grad):
+            rows, columns = product.operator.pattern.indices(False)
+            products = left.index_select(0, rows) * right.index_select(0, columns)
+            return grad_x, products.sum(list(range(1, x.dim()))), None
+        return grad_x, _Sample.apply(left, right, product.operator.pattern, product.kernel), None
 
 
 class _Sample(torch.autograd.Function):
@@ -119,5 +122,5 @@ class _Sample(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (left, right), (pattern, kernel) = ctx.saved_tensors, ctx.call
-        operator = Operator(pattern, grad)
-        return operator(kernel, right), operator(kernel, left, True), None, None
+        product = Product(Operator(pattern, grad), kernel)
+        return product(right), product.flip()(left), None, None

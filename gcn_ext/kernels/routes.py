@@ -1,7 +1,5 @@
 """Choose how a call propagates its features: fused, compiled or per edge."""
 
-from functools import partial
-
 import torch
 from torch import Tensor
 
@@ -12,6 +10,7 @@ from gcn_ext.core.recipe import Recipe, assemble
 from gcn_ext.kernels import compiled, cpu
 from gcn_ext.kernels.backend import Kernel, uses_framework
 from gcn_ext.kernels.prepare import prepare
+from gcn_ext.kernels.product import Product
 
 
 def readable(x: Tensor) -> bool:
@@ -29,8 +28,8 @@ def propagator(
     scalar = given.weight is None or given.weight.dim() == 1
     if scalar and readable(x) and (x.is_cpu or x.is_cuda):
         on_framework = uses_framework(x)
-        graph, operator = prepare(given, recipe, one_read=on_framework)
-        return graph, partial(operator, framework if on_framework else cpu.KERNEL)
+        graph, operator = prepare(given, recipe, on_device=on_framework)
+        return graph, Product(operator, framework if on_framework else cpu.KERNEL)
     if compiled.applies(given, recipe, x):
         return None, compiled.propagator(given, recipe)
     matrix = per_edge_matrix(given, recipe, x)
@@ -44,8 +43,8 @@ def per_edge_matrix(given: GraphInput, recipe: Recipe, x: Tensor, padded: bool =
     """
     given, check = _needed(given, recipe), readable(x)
     if check:
-        given.check_size()
-    return assemble(Graph(given, check, padded and not check), given.weight, recipe, check)
+        given.check()
+    return assemble(Graph(given, padded=padded and not check), given.weight, recipe, check)
 
 
 def _needed(given: GraphInput, recipe: Recipe) -> GraphInput:

@@ -57,11 +57,9 @@ def read_graph(
         (dst, src, values), (rows, columns) = graph.coo(), graph.sparse_sizes()
         kind: Kind = "square" if rows == columns else "bipartite"
         given = GraphInput("src_dst", (src, dst), columns, rows, kind, values)
-    checks.device("edge_index", given.index[0], x.device)
+    checks.device("edge_index", given.ids[0], x.device)
     if given.weight is not None:
-        checks.vector(
-            "edge_index.values()", given.weight, given.index[-1].size(-1), "edge", x.device
-        )
+        checks.vector("edge_index.values()", given.weight, given.ids[-1].size(-1), "edge", x.device)
     if given.num_src != n or (num_dst is not None and num_dst != given.num_dst):
         raise ValueError(
             f"`edge_index` is a matrix of shape [{given.num_dst}, {given.num_src}], read as [dst, src], "
