@@ -137,7 +137,11 @@ def gcn_on_blocks():
         ),
     }
     if HAS_DGL:
-        found["gcn_ext.dgl"] = Contender(lambda a, b: gcn_ext.dgl.GraphConv(a, b, allow_zero_in_degree=True), _dgl_graph, _call_dgl)
+        found["gcn_ext.dgl"] = Contender(
+            lambda a, b: gcn_ext.dgl.GraphConv(a, b, allow_zero_in_degree=True),
+            _dgl_graph,
+            _call_dgl,
+        )
         found["DGL"] = Contender(_graph_conv(), _dgl_graph, _call_dgl)
     return found
 

@@ -64,6 +64,7 @@ def degree(
 def _read(edge_index: Any, weight: Any, num_nodes: Any, batch: Any) -> tuple[Graph, Tensor]:
     checks.edge_index(edge_index)
     count, device = edge_index.size(1), edge_index.device
+    checks.size("edge_index", count)
     if num_nodes is None and isinstance(batch, Tensor):
         num_nodes = batch.numel()
     elif num_nodes is None:

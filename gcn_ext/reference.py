@@ -45,14 +45,16 @@ def matrix(
     if variant in ("self_loop", "rw", "sym"):
         has_loop = adjacency(edge_index, num_nodes=num_nodes).diagonal() > 0
         a = a + identity * ~has_loop
-    if variant == "laplacian":
-        a = a * (1 - identity)  # a loop adds the same to D and to A
-        return torch.diag(a.sum(1)) - a
+    degree, isolated = a.sum(1), 0 * identity
+    if variant.startswith("laplacian"):
+        # I - D⁻¹A is D⁻¹(D - A), in which a loop cancels exactly, plus 1 where the degree is zero.
+        a = torch.diag((a * (1 - identity)).sum(1)) - a * (1 - identity)
+        isolated = identity * (degree == 0)
     if variant.endswith("rw"):
-        a = _power(a.sum(1), -1) @ a
+        return _power(degree, -1) @ a + isolated
     if variant.endswith("sym"):
-        a = _power(a.sum(1), -0.5) @ a @ _power(a.sum(1), -0.5)
-    return identity - a if variant.startswith("laplacian") else a
+        return _power(degree, -0.5) @ a @ _power(degree, -0.5) + isolated
+    return a
 
 
 def _power(degree: Tensor, exponent: float) -> Tensor:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gcn_ext.core import modes
 
+MAX_SIZE = 2**31 - 1
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 FEATURE_LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
@@ -148,6 +149,14 @@ def batch(value: Any, num_nodes: int, on: torch.device) -> Tensor | None:
             f"`batch` must hold integer graph ids, but got {describe(value)}. Pass `batch.long()`."
         )
     return value
+
+
+def size(name: str, entries: int) -> None:
+    if entries > MAX_SIZE:
+        raise ValueError(
+            f"`{name}` has {entries:,} nodes and edges or more, but 32-bit indices allow "
+            f"{MAX_SIZE:,}. Sample or partition the graph."
+        )
 
 
 def node_ids(name: str, ids: Tensor, num_nodes: int) -> None:

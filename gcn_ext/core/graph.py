@@ -7,8 +7,6 @@ from torch import Tensor
 
 from gcn_ext.core import checks, modes
 
-MAX_ENTRIES = 2**31 - 1
-
 Form = Literal["src_dst", "dst_src", "csr", "csc"]
 Kind = Literal["square", "block", "bipartite"]
 
@@ -34,12 +32,7 @@ class GraphInput(NamedTuple):
 
     def check(self) -> None:
         """Read the ids, and raise unless they all fit."""
-        entries = self.ids[-1].size(-1) + max(self.num_src, self.num_dst)
-        if entries > MAX_ENTRIES:
-            raise ValueError(
-                f"`{self.name}` has {entries:,} nodes and edges, but 32-bit indices allow "
-                f"{MAX_ENTRIES:,}. Sample or partition the graph."
-            )
+        checks.size(self.name, self.ids[-1].size(-1) + max(self.num_src, self.num_dst))
         if len(self.ids) == 1 and self.num_src == self.num_dst:
             checks.node_ids(self.name, self.ids[0], self.num_src)
         else:
@@ -79,7 +72,7 @@ def read_sparse(matrix: Tensor, name: str) -> GraphInput:
 
 def count_graphs(batch: Tensor) -> int:
     low, high = torch.stack(torch.aminmax(batch)).tolist() if len(batch) else (0, -1)
-    if low < 0 or high >= MAX_ENTRIES:
+    if low < 0 or high >= checks.MAX_SIZE:
         raise IndexError(
             f"`batch` must number the graphs from 0, but holds {low if low < 0 else high}."
         )

@@ -70,7 +70,12 @@ CONVENTIONS = VARIANTS | {
 
 
 def normalise(
-    graph: Graph, weight: Tensor, rule: Convention, degree: Tensor | None, check: bool, unit: bool = False
+    graph: Graph,
+    weight: Tensor,
+    rule: Convention,
+    degree: Tensor | None,
+    check: bool,
+    unit: bool = False,
 ) -> Matrix:
     """The matrix M of `rule`. `degree`, if given, is of the graph that this one was sampled from.
 

@@ -14,6 +14,8 @@ def _matrix(pointers: Tensor, columns: Tensor, values: Tensor, shape: tuple[int,
 
 def sample(pointers: Tensor, columns: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """The entries of `left @ right.T` at the positions of a CSR matrix."""
+    if len(columns) > len(left) * len(right):  # duplicates; torch would drop the excess entries
+        return (left @ right.T)[torch.repeat_interleave(pointers.diff()), columns]
     positions = _matrix(pointers, columns, left.new_zeros(len(columns)), (len(left), len(right)))
     return torch.sparse.sampled_addmm(positions, left, right.T, beta=0, out=positions).values()
 

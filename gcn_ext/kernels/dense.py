@@ -48,7 +48,9 @@ def _sparse_linear(x: Tensor, weight: Tensor) -> Tensor:
     assert given.weight is not None
     structure = prepare_structure(given, on_device=not x.is_cpu)
     matrix = Matrix(structure.graph, structure.graph.edges, given.weight.to(wide(x.dtype)))
-    return Product(structure.operator(matrix), cpu.KERNEL if x.is_cpu else csr.KERNEL)(weight.T)
+    return Product(structure.operator(matrix), cpu.KERNEL if x.is_cpu else csr.KERNEL).apply(
+        weight.T
+    )
 
 
 def _images(rows: Tensor, count: int = 1) -> Tensor:

@@ -55,7 +55,7 @@ class Product(NamedTuple):
     kernel: Kernel
     flipped: bool = False
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def apply(self, x: Tensor) -> Tensor:
         values = self.operator.values
         if x.dtype != values.dtype:
             x = x.to(values.dtype)
@@ -98,7 +98,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, _), product = ctx.saved_tensors, ctx.product
-        grad_x = product.flip()(grad) if ctx.needs_input_grad[0] else None
+        grad_x = product.flip().apply(grad) if ctx.needs_input_grad[0] else None
         if not ctx.needs_input_grad[1]:
             return grad_x, None, None
         left, right = (x, grad) if product.flipped else (grad, x)
@@ -123,4 +123,4 @@ class _Sample(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (left, right), (pattern, kernel) = ctx.saved_tensors, ctx.call
         product = Product(Operator(pattern, grad), kernel)
-        return product(right), product.flip()(left), None, None
+        return product.apply(right), product.flip().apply(left), None, None

@@ -29,7 +29,7 @@ def propagator(
     if scalar and readable(x) and (x.is_cpu or x.is_cuda):
         on_framework = uses_framework(x)
         graph, operator = prepare(given, recipe, on_device=on_framework)
-        return graph, Product(operator, framework if on_framework else cpu.KERNEL)
+        return graph, Product(operator, framework if on_framework else cpu.KERNEL).apply
     if compiled.applies(given, recipe, x):
         return None, compiled.propagator(given, recipe)
     matrix = per_edge_matrix(given, recipe, x)

@@ -1,0 +1,96 @@
+import os
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from adapters import Adapter
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "quick",
+    max_examples=30,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.register_profile(
+    "deep", settings.get_profile("quick"), max_examples=600, derandomize=False
+)
+settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
+
+INSTALLED = {"pyg": bool(find_spec("torch_geometric")), "dgl": bool(find_spec("dgl"))}
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+REQUIRED = os.environ.get("GCN_EXT_REQUIRE", "").split()  # any of "pyg", "dgl" and "data"
+
+
+def pytest_configure():
+    have = INSTALLED | {"data": "GCN_EXT_DATA" in os.environ}
+    if missing := [name for name in REQUIRED if not have[name]]:
+        raise pytest.UsageError(
+            f"GCN_EXT_REQUIRE asks for {missing}, whose tests would be skipped."
+        )
+
+
+def pytest_terminal_summary(terminalreporter):
+    for name, installed in INSTALLED.items():
+        if not installed:
+            terminalreporter.write_line(f"{name} is not installed here, so its tests did not run.")
+
+
+def pytest_ignore_collect(collection_path):
+    """A file such as test_pyg.py imports its framework at the top."""
+    return not INSTALLED.get(collection_path.stem.removeprefix("test_"), True) or None
+
+
+def pytest_runtest_setup(item):
+    for name, installed in INSTALLED.items():
+        if not installed and item.get_closest_marker(name):
+            pytest.skip(f"{name} is not installed")
+
+
+def _adapters(routes):
+    return [
+        pytest.param(
+            (name, device, route), marks=getattr(pytest.mark, name), id=f"{name}-{device}-{route}"
+        )
+        for name in INSTALLED
+        for device in DEVICES
+        for route in routes
+        if (name, route) != ("dgl", "hooked")
+    ]
+
+
+@pytest.fixture(params=_adapters(["auto"]))
+def adapter(request):
+    """Each framework on each device, as users get it."""
+    return Adapter(*request.param)
+
+
+@pytest.fixture(params=_adapters(["auto", "framework"]))
+def fused(request):
+    """The same, on each backend."""
+    return Adapter(*request.param)
+
+
+@pytest.fixture(params=_adapters(["auto", "framework", "per_edge", "hooked"]))
+def every_route(request):
+    return Adapter(*request.param)
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def data():
+    if "GCN_EXT_DATA" not in os.environ:
+        pytest.skip("GCN_EXT_DATA is not set")
+    return Path(os.environ["GCN_EXT_DATA"])

@@ -1,0 +1,365 @@
+"""The cache must never change an answer, and must not grow."""
+
+import copy
+import gc
+import io
+import pickle
+import pkgutil
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from adapters import Adapter, close, expected, same_function
+from conftest import DEVICES, INSTALLED
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, rule
+from strategies import LAPLACIANS, VARIANTS, random_graph
+
+import gcn_ext
+from gcn_ext.core import eigen
+from gcn_ext.kernels import cache, prepare
+
+NAMES = [name for name in INSTALLED if INSTALLED[name]]
+WRITES = {
+    "in place": lambda t, i, v: t.detach()[i].fill_(v),
+    ".data": lambda t, i, v: t.data[i].fill_(v),
+    "NumPy": lambda t, i, v: t.detach().numpy().put(i, v) if t.is_cpu else t.data[i].fill_(v),
+    "DLPack": lambda t, i, v: torch.from_dlpack(t.detach())[i].fill_(v),
+}
+MODES = [torch.enable_grad, torch.no_grad, torch.inference_mode]
+
+
+class Day(RuleBasedStateMachine):
+    """A user who calls layers, and changes everything else between calls."""
+
+    slots, writes = st.integers(0, 1), st.sampled_from(list(WRITES))
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.adapters = [Adapter(name, DEVICES[-1] if name == "pyg" else "cpu") for name in NAMES]
+        self.layers = {
+            a: [a.gcn(2, 3, variant="sym"), a.cheb(2, 1, 3, variant="laplacian")]
+            for a in self.adapters
+        }
+        self.graphs = [{}, {}]
+        for slot in 0, 1:
+            self.drop_graph(slot)
+
+    def ends(self, adapter, slot):
+        graph = self.graphs[slot][adapter][0]
+        return tuple(graph) if adapter.name == "pyg" else graph.edges()
+
+    def check(self, slot, route="auto", mode=torch.enable_grad, weighted=True):
+        for adapter in self.adapters:
+            graph, weight = self.graphs[slot][adapter]
+            weight = weight if weighted else None
+            for layer in self.layers[adapter]:
+                dtype = next(layer.parameters()).dtype
+                x = torch.randn(6, 2, dtype=dtype, requires_grad=True)
+                with mode():
+                    out = adapter._replace(route=route).call(
+                        layer, x.to(adapter.device), graph, weight
+                    )
+                edges = torch.stack(self.ends(adapter, slot)).cpu()
+                wanted = expected(layer, x, edges, None if weight is None else weight.cpu())
+                exact = getattr(layer, "lambda_max", None) == "exact"
+                tolerance = 1e-9 if dtype == torch.float64 and not exact else 1e-4
+                if mode is torch.enable_grad:
+                    same_function(out, wanted, [x] if exact else [x, weight], tolerance)
+                else:
+                    close(out, wanted, tolerance)
+
+    @rule(
+        slot=slots,
+        route=st.sampled_from(["auto", "framework", "per_edge"]),
+        mode=st.sampled_from(MODES),
+        weighted=st.booleans(),
+    )
+    def call(self, slot, route, mode, weighted):
+        self.check(slot, route, mode, weighted)
+
+    @rule(
+        slot=slots,
+        how=writes,
+        end=slots,
+        edge=st.integers(0, 9),
+        node=st.integers(0, 5),
+        route=st.sampled_from(["auto", "framework"]),
+    )
+    def rewire(self, slot, how, end, edge, node, route):
+        self.check(slot, route)
+        for adapter in self.adapters:
+            WRITES[how](self.ends(adapter, slot)[end], edge, node)
+        self.check(slot, route)
+
+    @rule(
+        slot=slots, how=writes, edge=st.integers(0, 9), route=st.sampled_from(["auto", "framework"])
+    )
+    def reweigh(self, slot, how, edge, route):
+        self.check(slot, route)
+        for _, weight in self.graphs[slot].values():
+            WRITES[how](weight, edge, 0.5 + torch.rand(1).item())
+        self.check(slot, route)
+
+    @rule(slot=slots)
+    def swap_storage(self, slot):
+        for adapter, (graph, weight) in self.graphs[slot].items():
+            weight.data = weight.data.flip(0)
+            if adapter.name == "pyg":
+                graph.set_(graph.flip(0))
+            else:
+                source = graph.edges()[0][:1].clone()
+                graph.remove_edges([0])
+                graph.add_edges(source, [5])
+
+    @rule(slot=slots, learnable=st.booleans())
+    def learn_weights(self, slot, learnable):
+        for _, weight in self.graphs[slot].values():
+            weight.requires_grad_(learnable)
+
+    @rule(slot=slots)
+    def drop_graph(self, slot):
+        n, edges, weight = random_graph(6, 10)
+        for a in self.adapters:
+            self.graphs[slot][a] = a.graph(edges.clone(), n), weight.to(a.device, copy=True)
+
+    @rule(
+        gcn=st.sampled_from(VARIANTS),
+        cheb=st.sampled_from(LAPLACIANS),
+        lambda_max=st.sampled_from([None, 3.0, 9.0, "exact"]),
+    )
+    def set_options(self, gcn, cheb, lambda_max):
+        for first, second in self.layers.values():
+            first.variant, second.variant, second.lambda_max = gcn, cheb, lambda_max
+
+    @rule(slot=slots, dtype=st.sampled_from([torch.float32, torch.float64]))
+    def cast(self, slot, dtype):
+        for layers in self.layers.values():
+            layers[slot].to(dtype)
+
+    @rule(how=st.sampled_from([copy.deepcopy, lambda layers: pickle.loads(pickle.dumps(layers))]))
+    def copy_layers(self, how):
+        self.layers = {adapter: how(layers) for adapter, layers in self.layers.items()}
+
+
+TestDay = Day.TestCase
+TestDay.settings = settings(stateful_step_count=20)
+
+
+@pytest.fixture
+def empty():
+    gc.collect()
+    gcn_ext.clear_cache()
+
+
+def spy(name, module=prepare):
+    return mock.patch.object(module, name, wraps=getattr(module, name))
+
+
+def placed(adapter, n=12, edges=40):
+    """Features, graph and weights, on the adapter's device."""
+    graph = random_graph(n, edges)
+    x = torch.randn(n, 2, dtype=torch.float64, device=adapter.device, requires_grad=True)
+    return x, adapter.graph(graph.edge_index, n), graph.weight.to(adapter.device)
+
+
+def test_layers_share_one_prepared_graph(fused):
+    inputs, model = placed(fused), fused.ready(fused.module.GCN(2, 2, 3))
+    with spy("assemble") as assemble, spy("Graph") as read:
+        for _ in range(2):
+            fused.call(model, *inputs).sum().backward()
+        assert assemble.call_count == 1
+        fused.call(fused.cheb(2, 2, 2, variant="laplacian_sym"), *inputs)
+        assert (assemble.call_count, read.call_count) == (2, 1)
+
+
+@pytest.mark.parametrize("learnable", [False, True])
+def test_exact_lambda_is_computed_once_per_graph(adapter, learnable):
+    x, graph, weight = placed(adapter)
+    model = adapter.ready(adapter.module.ChebNet(2, 2, 3, lambda_max="exact"))
+    with spy("_components", eigen) as solve:
+        for _ in range(2):
+            adapter.call(model, x, graph, weight.requires_grad_(learnable)).sum().backward()
+    assert solve.call_count == 1
+
+
+def test_changes_to_lambda_batch_and_degree_are_noticed(fused):
+    x, graph, _ = placed(fused)
+    edges = (graph if fused.name == "pyg" else torch.stack(graph.edges())).cpu()
+    cheb, gcn = fused.cheb(2, 2, 3, variant="laplacian"), fused.gcn(2, 2, variant="sym")
+    value, degree = torch.ones(1, device=fused.device), torch.full((12,), 9.0, device=fused.device)
+    for number in 5.0, 7.0:
+        value.data[0] = degree.data[3] = number
+        close(
+            fused.call(cheb, x, graph, lambda_max=value),
+            expected(cheb, x.cpu(), edges, None, number),
+        )
+        uncached = fused._replace(route="per_edge").call(gcn, x, graph, degree=degree)
+        close(fused.call(gcn, x, graph, degree=degree), uncached)
+
+    x, edges = torch.randn(4, 2).double(), torch.tensor([[0, 1], [1, 0]])
+    graph, batch = fused.graph(edges, 4), torch.zeros(4, dtype=torch.long, device=fused.device)
+    for first in 2, 3:
+        batch.data.copy_(torch.arange(4) >= first)
+        if fused.name == "dgl":
+            graph.set_batch_num_nodes(batch.bincount())
+        options = {"batch": batch} if fused.name == "pyg" else {}
+        out = fused.call(cheb, x.to(fused.device), graph, lambda_max=[3.0, 5.0], **options)
+        close(out[first:], expected(cheb, x[first:], edges[:, :0], None, 5.0))
+        close(out[:first], expected(cheb, x[:first], edges, None, 3.0))
+
+
+def test_changes_to_sparse_features_are_noticed(adapter):
+    graph, layer = random_graph(), adapter.gcn(3, 2, variant="sym")
+    x = torch.eye(12, 3, dtype=torch.float64, device=adapter.device).to_sparse_csr()
+    for change in (
+        lambda: None,
+        lambda: x.values().data.mul_(2),
+        lambda: x.col_indices().data.zero_(),
+    ):
+        change()
+        close(
+            adapter(layer, x, graph.edge_index),
+            expected(layer, x.to_dense().cpu(), graph.edge_index),
+        )
+
+
+def test_backward_uses_the_graph_of_its_forward(fused):
+    (n, edges, weight), layer = random_graph(), fused.gcn(2, 2, variant="sum")
+    x = torch.randn(n, 2, dtype=torch.float64, requires_grad=True)
+    wanted, out = expected(layer, x, edges.clone(), weight.clone()), fused(layer, x, edges, weight)
+    edges.zero_(), weight.zero_()
+    fused(layer, x, edges, weight)
+    same_function(out, wanted, [x])
+
+
+def test_a_dropped_graph_or_weight_is_let_go_without_the_garbage_collector(fused, empty):
+    layer = fused.cheb(2, 2, 3, lambda_max="exact")
+    x, graph, weight = placed(fused)
+    gc.disable()
+    try:
+        fused.call(layer, x, graph).sum().backward()
+        before = len(cache._entries)
+        fused.call(layer, x, graph, weight).sum().backward()
+        assert len(cache._entries) == before + 1
+        weight = weight.clone().requires_grad_()
+        assert len(cache._entries) == before
+        fused.call(layer, x, graph, weight).sum().backward()
+        held = [
+            weakref.ref(e.value)
+            for e in cache._entries.values()
+            if isinstance(e.value, prepare.Structure)
+        ]
+        del graph
+        if fused.name == "dgl":
+            gc.collect()  # a DGL graph refers to itself
+        assert not cache._entries
+        assert [ref() for ref in held] == [None]
+    finally:
+        gc.enable()
+
+
+def test_the_cache_is_bounded_in_entries_and_in_size(adapter, empty):
+    layer, kept = adapter.gcn(2, 2, variant="sym"), [placed(adapter) for _ in range(200)]
+    for inputs in kept:
+        adapter.call(layer, *inputs)
+    assert len(cache._entries) == cache.MAX_ENTRIES
+    with mock.patch.object(cache, "MAX_SIZE", 1):
+        adapter.call(layer, *kept[0])
+    assert len(cache._entries) == cache.MIN_ENTRIES
+
+
+def test_ten_thousand_fresh_graphs_leave_memory_flat(adapter):
+    import psutil
+
+    layer, x = adapter.gcn(2, 2, variant="sym"), torch.randn(200, 2).double().to(adapter.device)
+    used = []
+    for count in 500, 10_000:
+        for _ in range(count):
+            adapter.call(layer, x, adapter.graph(torch.randint(200, (2, 2000)), 200))
+        gc.collect()
+        used.append(psutil.Process().memory_info().rss)
+    assert used[1] - used[0] < 20e6  # keeping each graph's 32-bit ids alone would take 160 MB
+
+
+def test_a_used_layer_pickles_to_the_same_size(adapter):
+    layer, sizes = adapter.cheb(2, 2, 3, lambda_max="exact"), []
+    for _ in range(2):
+        torch.save(layer, buffer := io.BytesIO())
+        sizes.append(buffer.tell())
+        adapter.call(layer, *placed(adapter, 150, 2000))
+    assert sizes[0] == sizes[1]
+
+
+def test_many_threads_on_one_layer(fused):
+    layer, drawn = fused.cheb(2, 3, 3, variant="laplacian_rw"), [random_graph() for _ in range(6)]
+    placed = [(fused.graph(g.edge_index, g.n), g.weight.to(fused.device)) for g in drawn]
+
+    def work(i):
+        x = drawn[0].features(2)
+        if i % 7 == 0:
+            gcn_ext.clear_cache()
+        out = fused.call(layer, x.to(fused.device), *placed[i % 6])
+        same_function(out, expected(layer, x, *drawn[i % 6][1:]), [x])
+
+    with ThreadPoolExecutor(8) as pool:
+        assert len(list(pool.map(work, range(200)))) == 200
+
+
+class _Convolved(torch.utils.data.Dataset):
+    def __init__(self, adapter, layer, graph):
+        self.call = lambda: adapter(
+            layer, torch.ones(12, 2).double(), graph.edge_index, graph.weight
+        )
+        self.graph = graph
+
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, i):
+        self.graph.weight.numpy()[0] = i + 1
+        return self.call().detach()
+
+
+def test_loader_workers_inherit_a_warm_cache(adapter):
+    adapter, graph = adapter._replace(device="cpu"), random_graph()
+    items = _Convolved(adapter, layer := adapter.gcn(2, 2, variant="sym"), graph)
+    items[3]
+    loader = torch.utils.data.DataLoader(items, None, num_workers=2, multiprocessing_context="fork")
+    for i, out in enumerate(list(loader)):
+        graph.weight[0] = i + 1
+        close(out, expected(layer, torch.ones(12, 2), *graph[1:]))
+
+
+@pytest.mark.parametrize(
+    "where", ["prepare.Graph", "prepare.assemble", "cache.store", "product.Pattern.indices"]
+)
+@pytest.mark.parametrize("nth", [1, 2])
+def test_an_interrupt_while_preparing_leaves_nothing_half_done(fused, where, nth):
+    layer, original, calls = (
+        fused.gcn(2, 2, variant="rw"),
+        pkgutil.resolve_name(f"gcn_ext.kernels.{where}"),
+        [],
+    )
+
+    def interrupt(*args, **kwargs):
+        calls.append(None)
+        if len(calls) == nth:
+            raise KeyboardInterrupt
+        return original(*args, **kwargs)
+
+    graphs = [random_graph(), random_graph()]
+    placed = [(fused.graph(g.edge_index, g.n), g.weight.to(fused.device)) for g in graphs]
+    x = graphs[0].features(2)
+    with mock.patch(f"gcn_ext.kernels.{where}", interrupt), pytest.raises(KeyboardInterrupt):
+        for graph in placed:
+            fused.call(layer, x.to(fused.device), *graph).sum().backward()
+    assert torch.is_grad_enabled()
+    for drawn, graph in zip(graphs, placed):
+        same_function(
+            fused.call(layer, x.to(fused.device), *graph), expected(layer, x, *drawn[1:]), [x]
+        )

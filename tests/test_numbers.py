@@ -1,0 +1,218 @@
+"""Extreme but legal numbers, and sizes at which other code takes over."""
+
+from unittest import mock
+
+import pytest
+import torch
+from adapters import close, expected, same_function
+from strategies import LAPLACIANS, VARIANTS, random_graph, star, undirected
+
+import gcn_ext
+from gcn_ext import measure
+from gcn_ext.kernels import buffers, dense
+
+HALVES = [torch.float16, torch.bfloat16]
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize(("variant", "hub"), [("rw", 1), ("sum", 100_000), ("sym", 223.6)])
+def test_a_hub_in_half_precision(every_route, dtype, width, variant, hub):
+    """The hub's degree is past float16's range, and its sum past what either type can count to."""
+    layer = every_route.gcn(
+        2, width, dtype, variant=variant, bias=False, weight_initializer=lambda w: w.fill_(2**-5)
+    )
+    x = torch.ones(100_001, 2, dtype=dtype, requires_grad=True)
+    out = every_route(layer, x, star(100_000))
+    assert out.dtype == dtype
+    assert out[0, 0].item() == pytest.approx(hub / 16, rel=1e-2)
+    if variant == "rw":  # the hub is half of each leaf's mean
+        (out[1:] * 2**-4).sum(dtype=torch.float32).backward()
+        assert x.grad[0, 0].item() == pytest.approx(width * 50_000 * 2**-9, rel=1e-2)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("width", [2, 3, 4])
+@pytest.mark.parametrize("how", ["cast", "autocast", "autocast on half features"])
+def test_half_precision_chebyshev(every_route, dtype, width, how):
+    if how != "cast" and torch.__version__ < "2.3" and dtype == torch.float16:
+        pytest.skip("this torch has no float16 autocast on the CPU")
+    layer = every_route.cheb(
+        3, width, 6, dtype if how == "cast" else torch.float32, variant="laplacian_sym"
+    )
+    graph = random_graph()
+    x = torch.randn(12, 3, dtype=torch.float32 if how == "autocast" else dtype, requires_grad=True)
+    edges, weight = undirected(graph.edge_index), graph.weight.repeat(2).requires_grad_()
+    with torch.autocast(every_route.device, dtype, enabled=how != "cast"):
+        out = every_route(layer, x, edges, weight)
+    assert out.dtype == x.dtype
+    same_function(out, expected(layer, x, edges, weight), [x, weight, *layer.parameters()], 4e-2)
+
+
+def test_autocast_leaves_sums_and_later_calls_in_float32(every_route):
+    graph, layer = (
+        random_graph(),
+        every_route.gcn(
+            1, 1, torch.float32, variant="sym", bias=False, weight_initializer=torch.nn.init.ones_
+        ),
+    )
+    x, inputs = (
+        torch.randn(12, 1),
+        (every_route.graph(graph.edge_index, 12), graph.weight.to(every_route.device)),
+    )
+    with torch.autocast(every_route.device, torch.bfloat16):
+        every_route.call(layer, x.to(every_route.device), *inputs)
+    close(
+        every_route.call(layer, x.to(every_route.device), *inputs),
+        expected(layer, x, *graph[1:]),
+        1e-6,
+    )
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30, "mixed"])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_weights_from_1e_minus_30_to_1e30(fused, variant, scale):
+    graph = random_graph()
+    scale = 10 ** torch.linspace(-30, 30, 40).double() if scale == "mixed" else scale
+    edges, weight = (
+        undirected(graph.edge_index),
+        (graph.weight * scale).float().repeat(2).requires_grad_(),
+    )
+    layers, x = (
+        [fused.gcn(2, 2, torch.float32, variant=variant)],
+        torch.randn(12, 2, requires_grad=True),
+    )
+    if variant in LAPLACIANS:
+        layers += [
+            fused.cheb(2, 2, 3, torch.float32, variant=variant, lambda_max=v)
+            for v in (None, "exact")
+        ]
+    for layer in layers:
+        out = fused(layer, x, edges, weight)
+        same_function(out, expected(layer, x, edges, weight), [x], 2e-4)
+        assert torch.autograd.grad(out.sum(), weight)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("variant", ["laplacian_rw", "laplacian_sym"])
+def test_the_weights_gradient_scales_inversely_with_tiny_weights(fused, variant):
+    graph, layer, x = (
+        random_graph(),
+        fused.gcn(2, 2, torch.float32, variant=variant),
+        torch.randn(12, 2),
+    )
+    found = []
+    for scale in 1, 1e-30:
+        weight = (graph.weight * scale).float().requires_grad_()
+        found.append(
+            torch.autograd.grad(fused(layer, x, graph.edge_index, weight).sum(), weight)[0] * scale
+        )
+    close(*found, 1e-5)
+
+
+@pytest.mark.parametrize("width", [2, 3, 4])
+@pytest.mark.parametrize("variant", LAPLACIANS)
+def test_fifty_terms(fused, variant, width):
+    layer = fused.cheb(3, width, 50, torch.float32, variant=variant, lambda_max="exact")
+    edges, x = undirected(random_graph(60, 150).edge_index), torch.randn(60, 3, requires_grad=True)
+    same_function(fused(layer, x, edges), expected(layer, x, edges), [x, *layer.parameters()], 2e-4)
+
+
+def test_equal_inputs_give_equal_bits_on_the_cpu(fused):
+    fused = fused._replace(device="cpu")
+    graph, layer = (
+        random_graph(9000, 70_000),
+        fused.cheb(64, 64, 3, torch.float32, variant="laplacian_sym"),
+    )
+    x, weight, runs = torch.randn(9000, 64, requires_grad=True), graph.weight.requires_grad_(), []
+    edges = fused.graph(graph.edge_index, 9000)
+    for cold in True, False, True:
+        if cold:
+            gcn_ext.clear_cache()
+        out = fused.call(layer, x, edges, weight)
+        runs.append(
+            [out, *torch.autograd.grad(out.square().sum(), [x, weight, *layer.parameters()])]
+        )
+    assert all(all(map(torch.equal, runs[0], run)) for run in runs)
+    with torch.no_grad():
+        assert torch.equal(fused.call(layer, x, edges, weight), runs[0][0])
+
+
+@pytest.mark.parametrize("nodes", [7, 50])
+@pytest.mark.parametrize("width", [(5, 3), (3, 3), (3, 5)])
+def test_the_means_for_large_inputs(adapter, nodes, width):
+    """Convolutions for dense products and results made in pieces, with their thresholds lowered."""
+    graph, layer = (
+        random_graph(nodes, 4 * nodes),
+        adapter.cheb(*width, 3, torch.float32, variant="laplacian_rw"),
+    )
+    x = torch.randn(nodes, width[0], requires_grad=True)
+    sources = [x, *layer.parameters()]
+
+    def slope(out):
+        return torch.autograd.grad(out.sin().sum(), x, create_graph=True)[0]
+
+    with (
+        mock.patch.multiple(dense, _ONEDNN=True, _ONEDNN_FROM=1),
+        mock.patch.multiple(buffers, _LARGE=1, _PIECE=70),
+    ):
+        out, wanted = adapter(layer, x, *graph[1:]), expected(layer, x, *graph[1:])
+        same_function(out, wanted, sources, 1e-5)
+        same_function(slope(out), slope(wanted), sources, 1e-5)
+
+
+def test_a_really_large_input_equals_the_per_edge_route(adapter):
+    graph, layer = (
+        random_graph(70_000, 100_000),
+        adapter.gcn(128, 128, torch.float32, variant="sym"),
+    )
+    x = torch.randn(70_000, 128, requires_grad=True)
+    wanted = adapter._replace(route="per_edge")(layer, x, *graph[1:])
+    same_function(adapter(layer, x, *graph[1:]), wanted, [x, *layer.parameters()], 1e-4)
+
+
+@pytest.mark.parametrize("learnable", [False, True])
+def test_the_fused_route_builds_no_edges_by_features_tensor(fused, learnable):
+    graph, device = random_graph(400, 60_000), torch.device(fused.device)
+    layer = fused.cheb(256, 256, 3, torch.float32, variant="laplacian_sym")
+    x, edges = (
+        torch.randn(400, 256, device=device, requires_grad=True),
+        fused.graph(graph.edge_index, 400),
+    )
+    weight = graph.weight.float().to(device).requires_grad_(learnable)
+    torch.nn.Linear(2, 2, device=device)(x[:, :2]).sum().backward()  # a GPU's workspaces
+    peak = measure.peak_bytes(lambda: fused.call(layer, x, edges, weight).sum().backward(), device)
+    assert x.nbytes < peak < 60_000 * 256 * 4 / 4
+
+
+def test_temporal_memory_is_linear_on_100_000_nodes(adapter):
+    layer, peaks = adapter.ready(adapter.module.TemporalChebConv(2, 2, 3), torch.float32), []
+    for n in 10_000, 100_000:
+        x = torch.randn(2, n, 2, 3, device=adapter.device)
+        graph = adapter.graph(
+            undirected(torch.stack([torch.arange(1, n), torch.arange(n - 1) // 3])), n
+        )
+        step = lambda: adapter.call(layer, x, graph).sum().backward()  # noqa: B023, E731
+        step()
+        peaks.append(measure.peak_bytes(step, x.device))
+    assert peaks[1] < 15 * peaks[0]
+
+
+@pytest.mark.parametrize("weights", ["none", "constant", "learnable"])
+@pytest.mark.parametrize("chebyshev", [False, True])
+def test_a_warm_call_on_the_gpus_backend_reads_back_one_flag(adapter, weights, chebyshev):
+    adapter, graph = adapter._replace(route="framework"), random_graph()
+    layer = adapter.cheb(2, 2, 3) if chebyshev else adapter.gcn(2, 2)
+    x, edges = graph.features(2).to(adapter.device), adapter.graph(graph.edge_index, 12)
+    weight = (
+        None
+        if weights == "none"
+        else graph.weight.to(adapter.device).requires_grad_(weights == "learnable")
+    )
+    adapter.call(layer, x, edges, weight).sum().backward()
+    if weights == "learnable":
+        weight.data += 0.1
+    with torch.autograd.profiler.profile() as profile:
+        adapter.call(layer, x, edges, weight).sum().backward()
+    called = [event.name for event in profile.function_events]
+    assert called.count("aten::_local_scalar_dense") == 1
+    assert not {"aten::equal", "aten::nonzero", "aten::sort", "aten::_unique2"} & set(called)

@@ -1,0 +1,259 @@
+"""torch's own tools: transforms, compilation, export and checkpointing."""
+
+import pytest
+import torch
+from adapters import Adapter, close, expected, same_function
+from strategies import random_graph
+from torch import func
+from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+
+recent = pytest.mark.skipif(
+    torch.__version__ < "2.7", reason="only eager use is promised on old torch"
+)
+LAYERS = {
+    "gcn": lambda a, **o: a.gcn(3, 2, variant="sym", **o),
+    "cheb": lambda a, **o: a.cheb(3, 4, 3, variant="laplacian", **o),
+    "clenshaw": lambda a, **o: a.cheb(3, 2, 4, variant="laplacian_rw", **o),
+    "exact": lambda a, **o: a.cheb(3, 2, 3, variant="laplacian_sym", lambda_max="exact", **o),
+}
+TRANSFORMS = {
+    "vmap x": lambda f, x, w: func.vmap(f, (0, None))(torch.stack([x, x.cos()]), w),
+    "vmap weights": lambda f, x, w: func.vmap(f, (None, 0))(x, torch.stack([w, w.exp()])),
+    "grad": lambda f, x, w: func.grad(lambda w: f(x, w).sin().sum())(w),
+    "jacrev": lambda f, x, w: func.jacrev(f, 1)(x, w),
+    "jvp": lambda f, x, w: func.jvp(f, (x, w), (x.cos(), w.cos()))[1],
+    "jacfwd": lambda f, x, w: func.jacfwd(f, 1)(x, w),
+    "hessian": lambda f, x, w: func.hessian(lambda x: f(x, w).sin().sum())(x),
+    "vectorised": lambda f, x, w: torch.cat(
+        [j.flatten() for j in torch.autograd.functional.jacobian(f, (x, w), vectorize=True)]
+    ),
+}
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler(request):
+    if "compile" in request.node.name:
+        torch.compiler.reset()
+
+
+def functions(adapter, layer, graph):
+    """Ours and the reference's, of features and weights."""
+    edges = adapter.graph(graph.edge_index, graph.n)
+    return (
+        lambda x, w: adapter.call(layer, x.to(adapter.device), edges, w.to(adapter.device)).cpu(),
+        lambda x, w: expected(layer, x, graph.edge_index, w),
+    )
+
+
+def jacobians(function, x, w):
+    return torch.autograd.functional.jacobian(function, (x, w))
+
+
+@recent
+@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_function_transforms(adapter, kind, name):
+    graph = random_graph(6, 18)
+    (ours, dense), x, w = (
+        functions(adapter, LAYERS[kind](adapter), graph),
+        torch.randn(6, 3).double(),
+        graph.weight,
+    )
+    by_x, by_w = jacobians(dense, x, w)
+    wanted = {
+        "vmap x": lambda: torch.stack([dense(x, w), dense(x.cos(), w)]),
+        "vmap weights": lambda: torch.stack([dense(x, w), dense(x, w.exp())]),
+        "grad": lambda: torch.tensordot(dense(x, w).cos(), by_w),
+        "jacrev": lambda: by_w,
+        "jvp": lambda: torch.tensordot(by_x, x.cos()) + by_w @ w.cos(),
+        "jacfwd": lambda: by_w,
+        "hessian": lambda: torch.autograd.functional.hessian(lambda x: dense(x, w).sin().sum(), x),
+        "vectorised": lambda: torch.cat([by_x.flatten(), by_w.flatten()]),
+    }[name]()
+    close(TRANSFORMS[name](ours, x, w), wanted, 1e-7)
+    close(ours(x, w), dense(x, w), 1e-7)  # nothing of the transform was cached
+
+
+@recent
+@pytest.mark.parametrize("kind", LAYERS)
+def test_vmap_over_each_parameter_alone(adapter, kind):
+    layer, graph = LAYERS[kind](adapter), random_graph()
+    x, edges = (
+        torch.randn(12, 3, device=adapter.device).double(),
+        adapter.graph(graph.edge_index, 12),
+    )
+    inputs = (x, edges) if adapter.name == "pyg" else (edges, x)
+    for name, value in layer.named_parameters():
+        call = lambda p: func.functional_call(layer, {name: p}, inputs)  # noqa: B023, E731
+        values = torch.stack([value, 2 + value])
+        close(func.vmap(call)(values), torch.stack([call(p) for p in values]))
+
+
+def test_forward_mode_with_dual_weights(adapter):
+    graph = random_graph()
+    (ours, dense), x = (
+        functions(adapter, LAYERS["gcn"](adapter), graph),
+        torch.randn(12, 3).double(),
+    )
+    ours(x, graph.weight)
+    with forward_ad.dual_level():
+        out = ours(x, forward_ad.make_dual(graph.weight, graph.weight.cos()))
+        close(
+            forward_ad.unpack_dual(out).tangent,
+            jacobians(dense, x, graph.weight)[1] @ graph.weight.cos(),
+        )
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("kind", LAYERS)
+def test_activation_checkpointing(adapter, kind, reentrant):
+    graph = random_graph()
+    x, w = graph.features(3), graph.weight.requires_grad_()
+    ours, dense = functions(adapter, LAYERS[kind](adapter), graph)
+    checkpoint(ours, x, w, use_reentrant=reentrant).sin().sum().backward()
+    for found, wanted in zip(
+        (x.grad, w.grad), torch.autograd.grad(dense(x, w).sin().sum(), (x, w))
+    ):
+        close(found, wanted, 1e-7)
+
+
+@recent
+@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("learnable", [False, True])
+def test_compile(adapter, kind, learnable):
+    layer = LAYERS[kind](adapter)
+    compiled = torch.compile(
+        layer, backend="aot_eager", fullgraph=adapter.name == "pyg" and kind != "exact"
+    )
+    for graph in random_graph(), random_graph(), random_graph(9, 30):
+        x, weight = graph.features(3), graph.weight.requires_grad_(learnable)
+        out = adapter(compiled, x, graph.edge_index, weight)
+        same_function(
+            out,
+            expected(layer, x, *graph[1:]),
+            [x, weight, *layer.parameters()],
+            1e-7,
+            retain=False,
+        )
+
+
+@recent
+@pytest.mark.parametrize("name", ["GCN", "ChebNet", "GraphClassifier"])
+@pytest.mark.parametrize("sparse", [False, True])
+def test_compile_models_on_a_batch(adapter, name, sparse):
+    options = {"variant": "laplacian"} if name == "ChebNet" else {}
+    model, graph = (
+        adapter.ready(getattr(adapter.module, name)(3, 4, 2, 2, **options)),
+        random_graph(),
+    )
+    x = torch.randn(14, 3).double()
+    inputs = x.to_sparse() if sparse else x, *graph[1:], [12, 2]
+    whole = adapter.name == "pyg" and name != "GraphClassifier" and not sparse
+    out = adapter(torch.compile(model, backend="aot_eager", fullgraph=whole), *inputs)
+    same_function(out, adapter(model, *inputs), list(model.parameters()), retain=False)
+
+
+@recent
+@pytest.mark.pyg
+class TestPyG:
+    def test_compile_with_inductor_follows_a_graph_that_changes_in_place(self, device):
+        adapter, graph = Adapter("pyg", device), random_graph()
+        layer, x, edges = (
+            LAYERS["clenshaw"](adapter),
+            graph.features(3),
+            graph.edge_index.to(device),
+        )
+        compiled = torch.compile(layer, fullgraph=True)
+        for _ in range(2):
+            same_function(
+                compiled(x.to(device), edges), expected(layer, x, edges.cpu()), [x], retain=False
+            )
+            edges.data[0, :9] = 4
+
+    def test_compile_keeps_the_fused_kernel_but_not_under_a_transform(self):
+        layer, graph, x = LAYERS["gcn"](Adapter("pyg")), random_graph(), torch.randn(12, 3).double()
+        compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+        compiled(x, graph.edge_index)
+        with torch.autograd.profiler.profile() as profile:
+            compiled(x, graph.edge_index)
+        assert "aten::embedding_bag" in [event.name for event in profile.function_events]
+
+        def tangent(x):
+            return func.jvp(lambda x: layer(x, graph.edge_index), (x,), (x.cos(),))[1]
+
+        close(torch.compile(tangent, backend="aot_eager")(x), tangent(x))
+
+    def test_compile_with_another_aggr_and_with_edge_index_objects(self):
+        from torch_geometric import EdgeIndex
+
+        graph, x = random_graph(), torch.randn(12, 3).double()
+        for options, edges in (
+            ({"aggr": "mean"}, graph.edge_index),
+            ({}, EdgeIndex(graph.edge_index)),
+        ):
+            layer = Adapter("pyg").gcn(3, 2, **options)
+            close(
+                torch.compile(layer, backend="aot_eager", fullgraph=True)(x, edges), layer(x, edges)
+            )
+
+    @pytest.mark.parametrize("how", ["export", "strict", "onnx", "jit.trace", "make_fx"])
+    @pytest.mark.parametrize("kind", ["gcn", "cheb", "default gcn", "default cheb", "temporal"])
+    def test_a_recorded_model_takes_another_graph(self, kind, how):
+        adapter = Adapter("pyg")
+        makers = LAYERS | {
+            "default gcn": lambda a: a.gcn(3, 4),
+            "default cheb": lambda a: a.cheb(3, 2, 3),
+            "temporal": lambda a: a.module.TemporalChebConv(3, 2, 3, lambda_max=1.8),
+        }
+        layer = makers[kind](adapter).float().eval()
+
+        def inputs(n, count):
+            graph = random_graph(n, count)
+            x = torch.randn((2, n, 3, 5) if kind == "temporal" else (n, 3))
+            return x, graph.edge_index, graph.weight.float()
+
+        example, other = inputs(12, 40), inputs(12, 40) if how == "make_fx" else inputs(17, 90)
+        example[1][0, example[1][0] == example[1][1]] = 11  # the other graph alone has loops
+        layer(*example)  # a warm cache must not be baked in
+        nodes, edges = torch.export.Dim("nodes"), torch.export.Dim("edges")
+        shapes = {int(kind == "temporal"): nodes}, {1: edges}, {0: edges}
+        if how == "onnx":
+            runtime = pytest.importorskip("onnxruntime")
+            program = torch.onnx.export(
+                layer, example, dynamic_shapes=shapes, dynamo=True, verbose=False
+            )
+            session = runtime.InferenceSession(program.model_proto.SerializeToString())
+            feed = {i.name: t.numpy() for i, t in zip(session.get_inputs(), other)}
+            out = torch.from_numpy(session.run(None, feed)[0])
+        elif how == "jit.trace":
+            out = torch.jit.trace(layer, example)(*other)
+        elif how == "make_fx":
+            out = make_fx(lambda *args: layer(*args))(*example)(*other)
+        else:
+            program = torch.export.export(
+                layer, example, dynamic_shapes=shapes, strict=how == "strict"
+            )
+            assert "gcn_ext.propagate" not in str(program.graph)
+            out = program.module()(*other)
+        close(out, layer(*other), 1e-5)
+
+    def test_exact_lambda_refuses_to_be_exported(self):
+        with pytest.raises(ValueError, match="cannot be traced"):
+            torch.export.export(
+                LAYERS["exact"](Adapter("pyg")),
+                (torch.randn(12, 3).double(), random_graph().edge_index),
+            )
+
+    @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+    def test_a_captured_cuda_graph_follows_its_inputs(self):
+        layer, graph = LAYERS["gcn"](Adapter("pyg", "cuda")), random_graph()
+        x, edges = torch.randn(12, 3).double().cuda(), graph.edge_index.cuda()
+        with torch.no_grad():
+            layer(x, edges)
+            with torch.cuda.graph(captured := torch.cuda.CUDAGraph()):
+                out = layer(x, edges)
+        edges[0, :9] = 4
+        captured.replay()
+        close(out, expected(layer, x.cpu(), edges.cpu()))
