@@ -20,7 +20,7 @@ class Report:
     Attributes:
         max_abs_diff: The largest difference between the two outputs.
         max_grad_diff: The largest difference between their gradients, for the parameters and for
-            the inputs that require one.
+            the inputs that require one, along a random direction of length 1 in the output.
         speedup: `builtin_seconds / seconds`.
         builtin_peak_bytes: The most tensor memory that a step of the built-ins adds.
         peak_bytes: The same for gcn_ext, whose graph is prepared by then.
@@ -104,7 +104,8 @@ class _Step:
             return outputs, []
         if not self.seeds:  # unequal entries, since a plain sum would hide a wrong transpose
             generator = torch.Generator().manual_seed(0)
-            self.seeds = [torch.randn(out.shape, generator=generator).to(out) for out in live]
+            drawn = [torch.randn(out.shape, generator=generator) for out in live]
+            self.seeds = [(seed / seed.norm()).to(out) for seed, out in zip(drawn, live)]
         grads = torch.autograd.grad(live, sources, self.seeds, retain_graph=True, allow_unused=True)
         return outputs, [torch.zeros_like(t) if g is None else g for t, g in zip(sources, grads)]
 

@@ -1,0 +1,171 @@
+"""Time what lies outside the main table: exact λ, coarsening, `convert`, compilation and growth.
+
+GCN_EXT_DATA=data python benchmarks/extras.py
+"""
+
+import copy
+import statistics
+import subprocess
+import sys
+import warnings
+
+import contenders
+import dgl
+import graphs
+import rows
+import torch
+import torch_geometric.nn as pyg
+from torch_geometric.data import Data
+from torch_geometric.transforms import LaplacianLambdaMax
+
+import gcn_ext
+from gcn_ext import measure
+
+CPU = torch.device("cpu")
+
+
+def line(name, steps):
+    for step in steps.values():
+        step()
+    times = measure.race(steps, CPU, seconds=1, rounds=3)
+    print(
+        f"| {name} | " + ", ".join(f"{k} {t * 1e3:.1f}" for k, t in times.items()) + " |",
+        flush=True,
+    )
+
+
+def graph_functions(name, edges):
+    index, n = edges.index, edges.num_src
+    graph, x = dgl.graph(tuple(index), num_nodes=n), torch.randn(n, 64)
+    transform = LaplacianLambdaMax("sym", is_undirected=True)
+    line(
+        f"exact λ, {name}",
+        {
+            "gcn_ext": lambda: gcn_ext.lambda_max(index, num_nodes=n),
+            "PyG": lambda: transform(Data(edge_index=index, num_nodes=n)),
+            "DGL": lambda: dgl.laplacian_lambda_max(graph),
+        },
+    )
+    line(
+        f"coarsening, {name}",
+        {
+            "gcn_ext.pyg": lambda: gcn_ext.pyg.coarsen(x, index),
+            "gcn_ext.dgl": lambda: gcn_ext.dgl.coarsen(graph, x),
+        },
+    )
+
+    def classify(model, *inputs):
+        return lambda: model(*inputs).sum().backward()
+
+    line(
+        f"GraphClassifier 64→64→64→64, {name}",
+        {
+            "gcn_ext.pyg": classify(gcn_ext.pyg.GraphClassifier(64, 64, 3, 2), x, index),
+            "gcn_ext.dgl": classify(gcn_ext.dgl.GraphClassifier(64, 64, 3, 2), graph, x),
+        },
+    )
+
+
+def layer_options(name, edges):
+    index, n = edges.index, edges.num_src
+    graph, x = dgl.graph(tuple(index), num_nodes=n), torch.randn(n, 64)
+
+    def step(layer, *inputs, tuned):
+        activity, optimiser = (
+            [],
+            torch.optim.SGD(layer.parameters(), 1e-9, weight_decay=tuned * 1e-4),
+        )
+        if tuned:
+            layer.register_forward_hook(lambda *call: activity.append(call[2].square().mean()))
+            optimiser.register_step_post_hook(
+                lambda *_: [p.data.clamp_(-1, 1) for p in layer.parameters()]
+            )
+
+        def run():
+            (layer(*inputs).sum() + (activity.pop() if tuned else 0)).backward()
+            optimiser.step()
+
+        return run
+
+    for tuned, label in (False, "without"), (True, "with"):
+        line(
+            f"GCN 64→64 training step {label} penalties and a constraint, {name}",
+            {
+                "gcn_ext.pyg": step(gcn_ext.pyg.GCNConv(64, 64), x, index, tuned=tuned),
+                "gcn_ext.dgl": step(
+                    gcn_ext.dgl.GraphConv(64, 64, variant="sym"), graph, x, tuned=tuned
+                ),
+            },
+        )
+
+
+def compiled(name, edges):
+    torch.compiler.reset()
+    theirs, x = pyg.GCN(64, 64, 3), torch.randn(edges.num_src, 64)
+    ours = gcn_ext.convert(copy.deepcopy(theirs))
+    models = {
+        "gcn_ext": ours,
+        "gcn_ext compiled": torch.compile(ours),
+        "PyG compiled": torch.compile(theirs),
+    }
+    steps = {k: lambda m=m: m(x, edges.index).sum().backward() for k, m in models.items()}
+    line(f"GCN 64→64→64→64, {name}", steps)
+
+
+def growth(nodes):
+    """A step's time and memory, to read beside those of ten times the nodes and edges."""
+    problem = rows.Problem(
+        rows.gcn("", lambda: graphs.skewed(nodes, 14 * nodes), 64, 64), CPU, torch.float32
+    )
+    found = contenders.gcn()
+    peak = measure.peak_bytes(problem.step(found["gcn_ext.pyg"]), CPU) / 1e6
+    steps = {name: problem.step(found[name]) for name in ("gcn_ext.pyg", "gcn_ext.dgl", "DGL")}
+    line(f"GCN 64→64, {nodes:,} nodes of mean degree 14 (first peak {peak:.0f} MB)", steps)
+
+
+def large_time_series():
+    edges, x = graphs.skewed(100_000, 600_000), torch.randn(2, 100_000, 8, 12, requires_grad=True)
+    graph = dgl.graph(tuple(edges.index), num_nodes=100_000)
+    first, second = (m.TemporalChebConv(8, 8, 3) for m in (gcn_ext.pyg, gcn_ext.dgl))
+    steps = {
+        "gcn_ext.pyg": lambda: torch.autograd.grad(first(x, edges.index), [x, first.weight], x),
+        "gcn_ext.dgl": lambda: torch.autograd.grad(second(graph, x), [x, second.weight], x),
+    }
+    peak = measure.peak_bytes(steps["gcn_ext.pyg"], CPU) / 1e6
+    line(f"temporal K=3 8→8, x of (2, 100000, 8, 12) (first peak {peak:.0f} MB)", steps)
+
+
+def import_time(before, module):
+    code = f"import time, {before}; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
+    seconds = statistics.median(
+        float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3)
+    )
+    print(f"| `import {module}` after `{before}` | {seconds * 1e3:.1f} |")
+
+
+def main():
+    warnings.simplefilter("ignore")
+    print("| task | ms |\n| --- | --- |")
+    for task in graph_functions, layer_options, compiled:
+        task("Cora", graphs.cora_edges())
+        task(
+            "medium" if task is compiled else "large",
+            rows.medium() if task is compiled else rows.large(),
+        )
+    for nodes in 20_000, 200_000:
+        growth(nodes)
+    large_time_series()
+    seconds = [
+        measure.once(lambda m=pyg.GCN(64, 64, 10): gcn_ext.convert(m), CPU) for _ in range(9)
+    ]
+    print(f"| `convert`, ten layers | {statistics.median(seconds) * 1e3:.1f} |")
+    for before, module in (
+        ("torch", "gcn_ext"),
+        ("torch_geometric", "gcn_ext.pyg"),
+        ("dgl.nn", "gcn_ext.dgl"),
+    ):
+        import_time(before, module)
+
+
+if __name__ == "__main__":
+    main()

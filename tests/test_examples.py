@@ -1,0 +1,106 @@
+"""The examples, run as a user would run them."""
+
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import INSTALLED
+
+ROOT = Path(__file__).parent.parent
+FRAMEWORKS = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in INSTALLED]
+
+
+@pytest.fixture
+def run(tmp_path):
+    def run(script, *flags, data=None, launcher=()):
+        environment = {k: v for k, v in os.environ.items() if k != "GCN_EXT_DATA"}
+        environment |= {"GCN_EXT_DATA": str(data.resolve())} if data else {}
+        command = [sys.executable, *launcher, ROOT / script, *map(str, flags)]
+        done = subprocess.run(
+            command, cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
+
+
+def figures(output, label):
+    return [float(n) for n in re.findall(r"\d+\.\d+", re.search(f"^{label} .*", output, re.M)[0])]
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+class TestEachFramework:
+    def test_karate_with_every_variant(self, run, framework, tmp_path):
+        output = run(
+            "examples/node_classification.py",
+            "--framework",
+            framework,
+            "--variant",
+            "all",
+            "--plot",
+            "a.png",
+        )
+        assert figures(output, "sym")[0] == figures(output, "built-in")[0] > 90
+        assert figures(output, "laplacian_rw")
+        assert (tmp_path / "a.png").stat().st_size > 10_000
+
+    @pytest.mark.parametrize(("layer", "variant"), [("gcn", "sym"), ("cheb", "laplacian_sym")])
+    def test_cora(self, run, data, framework, layer, variant):
+        flags = "--framework", framework, "--layer", layer, "--dataset", "Cora", "--no-builtin"
+        output = run("examples/node_classification.py", *flags, "--seeds", 3, data=data)
+        assert figures(output, variant)[0] > 80
+
+    def test_simulated_traffic(self, run, framework, tmp_path):
+        output = run("examples/traffic_forecast.py", "--framework", framework, "--epochs", 4)
+        errors = [
+            figures(output, name)[1]
+            for name in ("with the graph", "without the graph", "last value")
+        ]
+        assert errors == sorted(errors)
+        assert "simulated" in output
+        assert (tmp_path / "forecast.png").exists()
+
+    def test_mutag(self, run, data, framework):
+        flags = "--framework", framework, "--dataset", "MUTAG", "--epochs", 30
+        scores = figures(run("examples/graph_classification.py", *flags, data=data), "MUTAG")
+        assert min(scores[::2]) > 68  # always naming the larger class gives 66.5
+
+
+def test_los_loop_beats_the_last_value(run, data):
+    output = run("examples/traffic_forecast.py", "--epochs", 2, data=data)
+    assert figures(output, "with the graph")[1] < figures(output, "last value")[1]
+
+
+def test_compare_with_builtins(run):
+    output = run("examples/compare_with_builtins.py", "--nodes", 300)
+    differences = [float(n) for n in re.findall(r"_diff +(\S+)", output)]
+    assert len(differences) == 4 * sum(INSTALLED.values())
+    assert max(differences) < 1e-5
+
+
+@pytest.mark.dgl
+def test_two_processes_get_the_gradients_of_one(run, data, tmp_path):
+    for count in 1, 2:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        launcher = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port} --nproc-per-node {count}"
+        # Of 140 seeds, the last batch holds one, so the second process has none.
+        flags = f"--epochs 2 --batch-size 139 --fanout -1 --dropout 0 --save-gradients {count}.pt"
+        run("examples/distributed.py", *flags.split(), data=data, launcher=launcher.split())
+    one, two = (torch.load(tmp_path / f"{count}.pt") for count in (1, 2))
+    assert len(one) == 4
+    assert all(g.any() for step in one for g in step)
+    torch.testing.assert_close(one, two, rtol=1e-3, atol=1e-6)
+
+
+@pytest.mark.pyg
+def test_the_benchmark_runs_and_its_contenders_agree(run, data, tmp_path):
+    flags = "--seconds", 0, "--no-compile", "--only", "GCN 16→7", "fresh PROTEINS", "whole model"
+    assert run("benchmarks/run.py", *flags, data=data).count("**") > 8
+    assert (tmp_path / "results" / "cpu.png").exists()
