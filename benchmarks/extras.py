@@ -136,7 +136,7 @@ def large_time_series():
 
 
 def import_time(before, module):
-    code = f"import time, {before}; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
+    code = f"import time, {before}; t = time.time(); import {module}; print(time.time() - t)"
     seconds = statistics.median(
         float(subprocess.check_output([sys.executable, "-c", code])) for _ in range(3)
     )
@@ -155,9 +155,8 @@ def main():
     for nodes in 20_000, 200_000:
         growth(nodes)
     large_time_series()
-    seconds = [
-        measure.once(lambda m=pyg.GCN(64, 64, 10): gcn_ext.convert(m), CPU) for _ in range(9)
-    ]
+    models = [pyg.GCN(64, 64, 10) for _ in range(9)]
+    seconds = [measure.once(lambda m=m: gcn_ext.convert(m), CPU) for m in models]
     print(f"| `convert`, ten layers | {statistics.median(seconds) * 1e3:.1f} |")
     for before, module in (
         ("torch", "gcn_ext"),

@@ -1,4 +1,4 @@
-"""The benchmark's inputs. Every graph but a block is undirected, so both frameworks' layers agree."""
+"""The benchmark's inputs. Every graph but a block is undirected, so both frameworks agree."""
 
 import os
 from functools import cache

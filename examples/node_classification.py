@@ -165,9 +165,8 @@ def main():
         score = f"{statistics.mean(scores):.1f}" + (
             f" ± {statistics.stdev(scores):.1f}" if args.seeds > 1 else ""
         )
-        print(
-            f"{variant:<15}{score:>16}{1e3 * statistics.median(run.seconds for run in found):>14.2f}"
-        )
+        seconds = statistics.median(run.seconds for run in found)
+        print(f"{variant:<15}{score:>16}{1e3 * seconds:>14.2f}")
     if args.plot:
         plot({variant: found[0] for variant, found in runs.items()}, nodes, args.plot)
         print(f"Saved {args.plot}")

@@ -16,7 +16,5 @@ def require(name: str) -> None:
     try:
         importlib.import_module(name)
     except Exception as error:  # a mismatched DGL raises OSError or RuntimeError
-        raise ImportError(
-            f"gcn_ext could not import `{name}` ({type(error).__name__}: {error}). {_PAIRINGS[name]}",
-            name=name,
-        ) from error
+        message = f"gcn_ext could not import `{name}` ({error!r}). {_PAIRINGS[name]}"
+        raise ImportError(message, name=name) from error

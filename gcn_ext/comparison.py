@@ -53,14 +53,14 @@ class Report:
 def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     """Run `model(*args, **kwargs)` as it is and converted, in eval mode, and report on both.
 
-    It works on copies: the model, its gradients, the arguments and the random state stay as they were.
+    It works on copies, so the model, its gradients and the random state stay as they were.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a torch.nn.Module, but got {checks.describe(model)}.")
     if not any(type(layer) in replacements() for layer in model.modules()):
         raise ValueError(
-            "`model` has no built-in GCNConv, ChebConv or GraphConv to compare with. Call `compare` "
-            "before `convert`."
+            "`model` has no built-in GCNConv, ChebConv or GraphConv to compare with. Call "
+            "`compare` before `convert`."
         )
     tensors = [
         t for t in (*model.parameters(), *tree_flatten((args, kwargs))[0]) if isinstance(t, Tensor)

@@ -91,7 +91,7 @@ def convert(
     return model
 
 
-def _reason_to_leave(layer: nn.Module, ours: dict[type, type], force: bool) -> str | None:
+def _reason_to_leave(layer: object, ours: dict[type, type], force: bool) -> str | None:
     if type(layer) not in ours:
         return "it is a subclass; derive it from the gcn_ext layer instead"
     if "forward" in layer.__dict__:

@@ -89,7 +89,8 @@ def test_two_processes_get_the_gradients_of_one(run, data, tmp_path):
     for count in 1, 2:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
-        launcher = f"-m torch.distributed.run --master-addr 127.0.0.1 --master-port {port} --nproc-per-node {count}"
+        launcher = f"-m torch.distributed.run --nproc-per-node {count} "
+        launcher += f"--master-addr 127.0.0.1 --master-port {port}"
         # Of 140 seeds, the last batch holds one, so the second process has none.
         flags = f"--epochs 2 --batch-size 139 --fanout -1 --dropout 0 --save-gradients {count}.pt"
         run("examples/distributed.py", *flags.split(), data=data, launcher=launcher.split())

@@ -46,7 +46,8 @@ def test_each_adapter_works_without_the_other_framework(adapter):
         "pyg": ("dgl", "x, torch.tensor([[0], [1]])"),
         "dgl": ("torch_geometric", "__import__('dgl').graph(([0], [1])), x"),
     }[adapter.name]
-    code = f"import torch, gcn_ext; x = torch.ones(2, 3); gcn_ext.convert(gcn_ext.{adapter.name}.GCN(3, 4, 2))({call})"
+    code = "import torch, gcn_ext; x = torch.ones(2, 3); "
+    code += f"gcn_ext.convert(gcn_ext.{adapter.name}.GCN(3, 4, 2))({call})"
     done = python(code, without=[other])
     assert done.returncode == 0, done.stderr
 

@@ -57,7 +57,7 @@ def spectral_radii(
             if bound > radius[graph]:
                 raise ValueError(
                     f"`lambda_max='exact'` could not be confirmed to 1e-4 on a component of {size} "
-                    f"nodes. Pass a number instead: {max(bound, radius[graph]):.6g} is an upper bound."
+                    f"nodes. Pass a number instead: {bound:.6g} is an upper bound."
                 )
         if gradient:
             left, right, shift = np.zeros(n, complex), np.zeros(n, complex), np.zeros(n)

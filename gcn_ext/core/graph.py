@@ -121,7 +121,7 @@ class Edges(NamedTuple):
 
 
 class Graph:
-    """Edge lists with ids of `dtype`, and the batch. A `padded` one reads no value, so it traces."""
+    """Edge lists with ids of `dtype`, and the batch. A `padded` one reads no value."""
 
     def __init__(
         self, given: GraphInput, dtype: torch.dtype = torch.int64, padded: bool = False

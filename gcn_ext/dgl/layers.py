@@ -1,4 +1,4 @@
-"""The layers, as DGL modules. `torch.compile` cannot enter a DGL graph, so they run eagerly in it."""
+"""The layers, as DGL modules. `torch.compile` cannot trace a DGL graph, so it runs them eagerly."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -119,9 +119,9 @@ class GraphConv(LayerOptions, builtin.GraphConv):
         if self.variant is None and not self._allow_zero_in_degree:
             if edges is not None and edges.has_unreached_node():
                 raise ArgumentError(
-                    "`graph` has nodes without in-edges, whose output would be the bias alone. Pass "
-                    "`dgl.add_self_loop(graph)`, or construct the layer with `variant='sym'` or "
-                    "`allow_zero_in_degree=True`."
+                    "`graph` has nodes without in-edges, whose output would be the bias alone. "
+                    "Pass `dgl.add_self_loop(graph)`, or construct the layer with "
+                    "`variant='sym'` or `allow_zero_in_degree=True`."
                 )
         return finish(filters.gcn(propagate, linear, feat, weight, bias), feat, self._activation)
 
@@ -131,7 +131,7 @@ class GraphConv(LayerOptions, builtin.GraphConv):
         if external is not None:
             if weight is not None:
                 raise ArgumentError(
-                    "`weight` was given, but the layer has its own. Construct it with `weight=False`."
+                    "`weight` was given, but the layer has one. Construct it with `weight=False`."
                 )
             checks.features("weight", external, dim=2)
             weight = external

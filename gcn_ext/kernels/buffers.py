@@ -12,7 +12,7 @@ _PIECE = 2**23
 
 
 def by_rows(compute: Callable[[int, int], Tensor], count: int, width: int, like: Tensor) -> Tensor:
-    """`compute(0, count)`, where `compute(start, stop)` makes those rows of a [count, width] result.
+    """A [count, width] result, of which `compute(start, stop)` makes those rows.
 
     A large buffer comes fresh from the system, and its page faults cost more than the product that
     fills it. Huge pages avoid that, but the fast kernels take no `out=`. So they fill small pieces,

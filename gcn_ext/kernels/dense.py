@@ -41,7 +41,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _sparse_linear(x: Tensor, weight: Tensor) -> Tensor:
-    """Sparse features are a weighted graph from features to nodes, and share its kernel and cache."""
+    """Sparse features are a graph from features to nodes, so they use a graph's kernel."""
     if not modes.eager():
         return F.linear(x.to_dense(), weight)
     given = read_sparse(x, "x")

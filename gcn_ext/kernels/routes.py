@@ -39,7 +39,7 @@ def propagator(
 def per_edge_matrix(given: GraphInput, recipe: Recipe, x: Tensor, padded: bool = True) -> Matrix:
     """The matrix of `recipe`, from the caller's own tensors and without the cache.
 
-    In a trace it is `padded`: self-loops stay among the edges as zeros, so no shape depends on data.
+    In a trace it is `padded`: loops stay among the edges as zeros, so no shape depends on data.
     """
     given, check = _needed(given, recipe), readable(x)
     if check:

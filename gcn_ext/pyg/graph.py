@@ -62,8 +62,8 @@ def read_graph(
         checks.vector("edge_index.values()", given.weight, given.ids[-1].size(-1), "edge", x.device)
     if given.num_src != n or (num_dst is not None and num_dst != given.num_dst):
         raise ValueError(
-            f"`edge_index` is a matrix of shape [{given.num_dst}, {given.num_src}], read as [dst, src], "
-            f"but `x` gives [{given.num_dst if num_dst is None else num_dst}, {n}] nodes. Build the "
+            f"`edge_index` is a [dst, src] matrix of shape [{given.num_dst}, {given.num_src}], but "
+            f"`x` has {n} source and {num_dst or 'any number of'} destination nodes. Build the "
             "matrix with that size."
         )
     return given._replace(batch=batch)
