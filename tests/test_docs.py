@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 from conftest import INSTALLED
 
 ROOT = Path(__file__).parent.parent
@@ -18,6 +19,8 @@ PAGES = [
 @pytest.mark.pyg
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
+    if torch.__version__ < "2.7" and "torch.export.export" in page.read_text("utf-8"):
+        pytest.skip("only eager use is promised on old torch")
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "snippet"}
     for code in SNIPPET.findall(page.read_text("utf-8")):

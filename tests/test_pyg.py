@@ -122,7 +122,9 @@ def test_every_form_gives_the_variants_result(form, graph, variant):
     layer = (
         pyg.ChebConv(3, 2, 3, variant=variant) if chebyshev else pyg.GCNConv(3, 2, variant=variant)
     )
-    x, weight = graph.features(3), graph.weight.detach() if form == "CSC" else graph.weight
+    # torch cannot differentiate its own conversion to these.
+    constant = form == "CSC" or (form == "CSR" and torch.__version__ < "2.3")
+    x, weight = graph.features(3), graph.weight.detach() if constant else graph.weight
     out = layer.double()(x, *FORMS[form](graph.edge_index, weight, graph.n))
     same_function(out, expected(layer, x, graph.edge_index, weight), [x, weight])
 

@@ -96,8 +96,10 @@ def coarsen(
     given, size = _read_batch(graph, feat, edge_weight)
     coarse = coarsening.coarsen(given, feat, pool)
     smaller = _as_graph(coarse, graph.idtype)
-    smaller.set_batch_num_nodes(coarse.batch.bincount(minlength=size))
-    smaller.set_batch_num_edges(coarse.batch[coarse.edge_index[0]].bincount(minlength=size))
+    owners = coarse.batch, coarse.batch[coarse.edge_index[0]]
+    nodes, edges = (owner.bincount(minlength=size).to(graph.idtype) for owner in owners)
+    smaller.set_batch_num_nodes(nodes)
+    smaller.set_batch_num_edges(edges)
     return smaller, coarse.x, coarse.edge_weight, coarse.cluster
 
 
