@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_map
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from gcn_ext import measure
 from gcn_ext.conversion import convert, replacements
@@ -53,7 +53,7 @@ class Report:
 def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     """Run `model(*args, **kwargs)` as it is and converted, in eval mode, and report on both.
 
-    It works on copies, so the model, its gradients and the random state stay as they were.
+    It works on copies, so the model, the arguments and the random state stay as they were.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a torch.nn.Module, but got {checks.describe(model)}.")
@@ -68,15 +68,13 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     device = tensors[0].device if tensors else torch.device("cpu")
     devices = [device] if device.type == "cuda" else []
     with torch.inference_mode(False), torch.enable_grad(), torch.random.fork_rng(devices):
-        builtin = _copy(model).eval()
-        _Step(builtin, args, kwargs)()  # lazy layers take their shape before they are copied
-        steps = {
-            "builtin": _Step(builtin, args, kwargs),
-            "ours": _Step(convert(_copy(builtin)), args, kwargs),
-        }
+        builtin = _Step(_copy(model).eval(), args, kwargs)
+        builtin()  # lazy layers take their shape before they are copied
+        steps = {"builtin": builtin, "ours": _Step(convert(_copy(builtin.model)), args, kwargs)}
         with torch.random.fork_rng(devices):
-            expected = steps["builtin"]()
-        differences = [_largest_difference(a, b) for a, b in zip(expected, steps["ours"]())]
+            expected = builtin(keep=True)
+        found = steps["ours"](keep=True)
+        differences = [_largest_difference(a, b) for a, b in zip(expected, found)]
         seconds = measure.race(steps, device, seconds=0.4, rounds=3)
         peaks = [measure.peak_bytes(step, device) for step in steps.values()]
     speedup = seconds["builtin"] / seconds["ours"]
@@ -84,47 +82,59 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
 
 
 class _Step:
-    """Forward plus backward. Returns the outputs and the gradients, and stores neither."""
+    """Forward plus backward, on its own copy of the arguments. It stores no gradient."""
 
     def __init__(self, model: nn.Module, args: Any, kwargs: Any) -> None:
-        self.model, (self.args, self.kwargs) = model, tree_map(_own, (args, kwargs))
-        self.inputs = _floats((self.args, self.kwargs))
+        self.model, (self.arguments, self.shape) = model, tree_flatten(_copy((args, kwargs)))
         self.seeds: list[Tensor] = []
 
-    def __call__(self) -> tuple[list[Tensor], list[Tensor]]:
-        outputs = _floats(self.model(*self.args, **self.kwargs))
+    def __call__(self, keep: bool = False) -> tuple[list[Tensor], list[Tensor]]:
+        """The gradients and, with `keep`, the outputs, which a backward pass is free to destroy."""
+        args, kwargs = tree_unflatten([_scoped(value) for value in self.arguments], self.shape)
+        outputs = _floats(self.model(*args, **kwargs))
+        kept = [out.detach().clone() for out in outputs if keep]
         if not outputs:
             raise TypeError(
                 "`model` must return floating-point tensors, alone or in a list, tuple or dict."
             )
         live = [out for out in outputs if out.requires_grad]
-        sources = [t for t in (*self.model.parameters(), *self.inputs) if t.requires_grad]
+        sources = [
+            t for t in (*self.model.parameters(), *_floats(self.arguments)) if t.requires_grad
+        ]
         sources = [t for t in sources if not nn.parameter.is_lazy(t)]
         if not live or not sources:
-            return outputs, []
+            return kept, []
         if not self.seeds:  # unequal entries, since a plain sum would hide a wrong transpose
             generator = torch.Generator().manual_seed(0)
             drawn = [torch.randn(out.shape, generator=generator) for out in live]
             self.seeds = [(seed / seed.norm()).to(out) for seed, out in zip(drawn, live)]
         grads = torch.autograd.grad(live, sources, self.seeds, retain_graph=True, allow_unused=True)
-        return outputs, [torch.zeros_like(t) if g is None else g for t, g in zip(sources, grads)]
+        return kept, [torch.zeros_like(t) if g is None else g for t, g in zip(sources, grads)]
 
 
-def _own(value: Any) -> Any:
-    """A copy of an argument that is outside the caller's autograd graph."""
-    if isinstance(value, Tensor) and value.is_floating_point():
-        return value.detach().clone().requires_grad_(value.requires_grad)
-    return value
+def _scoped(value: Any) -> Any:
+    """A model may assign to the fields of a `Data` or DGL graph. The next step must not see it."""
+    if isinstance(value, Tensor):
+        return value
+    return value.local_var() if hasattr(value, "local_var") else copy.copy(value)
 
 
 def _floats(tree: Any) -> list[Tensor]:
     return [t for t in tree_flatten(tree)[0] if isinstance(t, Tensor) and t.is_floating_point()]
 
 
-def _copy(model: nn.Module) -> nn.Module:
-    """`deepcopy`, which by itself refuses computed tensors such as a pruned weight."""
-    held = [t for module in model.modules() for t in _floats(list(vars(module).values()))]
-    return copy.deepcopy(model, {id(t): t.detach().clone() for t in held if not t.is_leaf})
+class _Detaching(torch.overrides.TorchFunctionMode):
+    """Lets `deepcopy` take the tensors that it refuses: sparse ones, and computed ones."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__:
+            return args[0].detach().clone().requires_grad_(args[0].requires_grad)
+        return func(*args, **(kwargs or {}))
+
+
+def _copy(value: Any) -> Any:
+    with _Detaching():
+        return copy.deepcopy(value)
 
 
 def _largest_difference(left: list[Tensor], right: list[Tensor]) -> float:

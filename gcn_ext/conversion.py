@@ -71,7 +71,7 @@ def convert(
             trial: Any = copy.copy(layer)
             trial.__class__ = plan[-1][1]
             try:
-                trial._check_variant(variant)
+                trial._set_variant(variant)
             except ValueError as error:
                 raise ValueError(f"Cannot convert {label}: {error}") from None
 
@@ -79,11 +79,10 @@ def convert(
         if type(layer) is not cls:
             layer.__class__ = cls
             layer._adopt()
-        option, value = (
-            ("lambda_max", lambda_max) if cls.__name__ == "ChebConv" else ("variant", variant)
-        )
-        if value is not None:
-            setattr(layer, option, value)
+        if cls.__name__ == "ChebConv":
+            layer.lambda_max = layer.lambda_max if lambda_max is None else lambda_max
+        elif variant is not None:
+            layer._set_variant(variant)
     if left:
         warnings.warn(
             "gcn_ext.convert left these layers as they were:\n  " + "\n  ".join(left), stacklevel=2
@@ -99,6 +98,6 @@ def _reason_to_leave(layer: object, ours: dict[type, type], force: bool) -> str 
     for option, value in (("improved", True), ("normalization", "rw")):
         if not force and getattr(layer, option, None) == value:
             return (
-                f"`{option}={value!r}` could answer differently; pass `force=True` to accept that"
+                f"`{option}={value!r}` could answer differently; `convert(force=True)` accepts that"
             )
     return None

@@ -34,7 +34,7 @@ def lambda_max(
     """
     checks.choice("variant", variant, LAPLACIANS)
     graph, weight = _read(edge_index, edge_weight, num_nodes, batch)
-    laplacian = normalise(graph, weight.double(), VARIANTS[variant], None, check=modes.eager())
+    laplacian = normalise(graph, weight.double(), VARIANTS[variant], None, check=modes.readable())
     radius = modes.outside_compiler(spectral_radius)(laplacian).to(weight.dtype)
     return radius[0] if batch is None else radius
 
@@ -69,15 +69,16 @@ def _read(edge_index: Any, weight: Any, num_nodes: Any, batch: Any) -> tuple[Gra
         num_nodes = batch.numel()
     elif num_nodes is None:
         num_nodes = max(int(edge_index.max()) + 1, 0) if count else 0
-    checks.count("num_nodes", num_nodes, least=0)
+    if modes.readable():  # a traced size stays symbolic
+        num_nodes = checks.count("num_nodes", num_nodes, least=0)
     batch = checks.batch(batch, num_nodes, device)
     given = GraphInput("src_dst", (edge_index,), num_nodes, num_nodes, batch=batch)
-    if modes.eager():
+    if modes.readable():
         given.check()
     if weight is None:
         weight = torch.ones(count, device=device)
     weight = checks.vector("edge_weight", weight, count, "edge", device)
     weight = weight.to(wide(weight.dtype))
-    if modes.eager():
+    if modes.readable():
         checks.finite("edge_weight", weight)
     return Graph(given), weight

@@ -3,9 +3,9 @@
 import contextlib
 import importlib
 from typing import NamedTuple
+from unittest import mock
 
 import torch
-from torch.autograd import forward_ad
 
 import gcn_ext
 from gcn_ext import reference
@@ -48,7 +48,9 @@ class Adapter(NamedTuple):
     def context(self):
         if self.route == "framework":
             return gcn_ext.use_kernel("framework")
-        return forward_ad.dual_level() if self.route == "per_edge" else contextlib.nullcontext()
+        if self.route == "per_edge":  # as in a trace
+            return mock.patch("gcn_ext.kernels.routes.readable", lambda x: False)
+        return contextlib.nullcontext()
 
     def call(self, layer, x, graph, weight=None, **options):
         """Call a layer or model on the framework's own graph."""

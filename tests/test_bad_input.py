@@ -260,7 +260,7 @@ def test_bad_options(adapter, make, name):
 
 
 def test_a_dense_matrix_is_shown_its_conversion(adapter):
-    fix = {"pyg": r"A\.to_sparse\(\)", "dgl": r"dgl\.from_scipy"}[adapter.name]
+    fix = {"pyg": r"as_tensor\(A\)\.to_sparse\(\)", "dgl": r"dgl\.from_scipy"}[adapter.name]
     with pytest.raises(PROMISED, match=fix):
         adapter.call(adapter.gcn(2, 2), torch.ones(3, 2).double().to(adapter.device), torch.eye(3))
 

@@ -178,13 +178,96 @@ def test_layers_share_one_prepared_graph(fused):
 
 
 @pytest.mark.parametrize("learnable", [False, True])
-def test_exact_lambda_is_computed_once_per_graph(adapter, learnable):
+@pytest.mark.parametrize("route", ["auto", "hooked"])
+def test_exact_lambda_is_computed_once_per_graph(adapter, learnable, route):
+    adapter = adapter._replace(route=route)
     x, graph, weight = placed(adapter)
     model = adapter.ready(adapter.module.ChebNet(2, 2, 3, lambda_max="exact"))
     with spy("_components", eigen) as solve:
         for _ in range(2):
             adapter.call(model, x, graph, weight.requires_grad_(learnable)).sum().backward()
     assert solve.call_count == 1
+
+
+@pytest.mark.parametrize("edge", [0, 4321, -1])
+def test_one_changed_number_among_many_is_noticed(fused, edge):
+    x, graph, weight = placed(fused, 50, 10_000)
+    layer, ends = fused.gcn(2, 2, variant="sum"), graph if fused.name == "pyg" else graph.edges()
+    for tensor in weight, *ends:
+        fused.call(layer, x, graph, weight)
+        tensor.data[edge] = (tensor[edge] + 1) % 50
+        wanted = expected(layer, x.cpu(), torch.stack(tuple(ends)).cpu(), weight.cpu())
+        close(fused.call(layer, x, graph, weight), wanted)
+
+
+@pytest.mark.pyg
+def test_one_tensor_read_in_both_flows_and_at_two_sizes():
+    edges = random_graph().edge_index
+    for n, flow in (12, "source_to_target"), (12, "target_to_source"), (13, "source_to_target"):
+        layer, x = Adapter("pyg").gcn(2, 2, variant="rw", flow=flow), torch.randn(n, 2).double()
+        close(layer(x, edges), expected(layer, x, edges if flow[0] == "s" else edges.flip(0)))
+
+
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("lambda_max", [None, "exact"])
+def test_training_after_a_first_call_in_inference_mode(fused, grad, lambda_max):
+    n, edges, weight = random_graph()
+    edges[:, 0] = 0  # a loop, so that the edges are split
+    layer = fused.cheb(2, 2, 3, variant="laplacian", lambda_max=lambda_max)
+    x, graph = torch.randn(n, 2, dtype=torch.float64, requires_grad=True), fused.graph(edges, n)
+    for learnable in False, True:
+        weight = weight.to(fused.device, copy=True).requires_grad_(learnable)
+        with torch.inference_mode(), torch.set_grad_enabled(grad):
+            fused.call(layer, x.to(fused.device), graph, weight)
+        out = fused.call(layer, x.to(fused.device), graph, weight)
+        same_function(out, expected(layer, x, edges, weight.cpu()), [x, weight], 1e-6)
+
+
+def test_learnable_weights_on_a_graph_whose_batch_changes(fused):
+    layer, x = fused.cheb(2, 2, 3), torch.randn(5, 2, device=fused.device).double()
+    graph = fused.graph(torch.tensor([[0, 1], [1, 0]]), 5)
+    weight = torch.ones(2, device=fused.device, requires_grad=True)
+
+    def call(sizes, values):
+        sizes, options = torch.tensor(sizes, device=fused.device), {}
+        if fused.name == "dgl":
+            graph.set_batch_num_nodes(sizes)
+        else:
+            options["batch"] = torch.repeat_interleave(sizes)
+        return fused.call(layer, x, graph, weight, lambda_max=torch.tensor(values), **options)
+
+    close(call([2, 2, 1], [2.0, 3, 3]), call([2, 3], [2.0, 3]))
+    call([2, 2, 1], [2.0, 3, 3])
+    with pytest.raises(ValueError, match="2 entries"):
+        call([2, 2, 1], [2.0, 3])
+
+
+@pytest.mark.parametrize("busy", ["compiling", "forward mode"])
+def test_what_another_thread_is_doing_changes_no_answer(adapter, busy):
+    layer, graph = (
+        adapter.cheb(2, 2, 3, variant="laplacian_sym", lambda_max="exact"),
+        random_graph(),
+    )
+    x, done = graph.features(2), []
+
+    def work():
+        close(adapter(layer, x, *graph[1:]), expected(layer, x, *graph[1:]), 1e-6)
+        with pytest.raises(ValueError, match="negative degree"):
+            adapter(layer, x, graph.edge_index, -graph.weight)
+
+    def meanwhile(result, *_):
+        with ThreadPoolExecutor(1) as pool:
+            done.append(pool.submit(work).exception())
+        return result
+
+    if busy == "forward mode":
+        with torch.autograd.forward_ad.dual_level():
+            meanwhile(None)
+    elif torch.__version__ < "2.7":
+        pytest.skip("only eager use is promised on old torch")
+    else:
+        torch.compile(lambda t: t.sin(), backend=meanwhile)(torch.ones(1))
+    assert done == [None]
 
 
 def test_changes_to_lambda_batch_and_degree_are_noticed(fused):

@@ -96,6 +96,27 @@ def test_external_and_absent_weights():
     agree(*twins("GraphConv", 3, 3, weight=False), as_dgl(graph), graph.features(3))
 
 
+def test_one_number_per_node_without_a_weight():
+    agree(*twins("GraphConv", 1, 1, weight=False), as_dgl(random_graph()), torch.randn(12).double())
+
+
+def test_a_classifier_on_dgls_conventions_takes_a_graph_that_shrinks_to_one_node():
+    model = ours.GraphClassifier(2, 4, 2, 3, variant=None)
+    assert model(dgl.graph(([0, 1], [1, 0])), torch.randn(2, 2)).shape == (1, 3)
+
+
+def test_compare_on_a_model_that_writes_to_its_graph():
+    class Net(torch.nn.ModuleList):
+        def forward(self, graph):
+            graph.ndata["h"] = self[0](graph, graph.ndata["h"])
+            return graph.ndata["h"]
+
+    graph = as_dgl(random_graph())
+    graph.ndata["h"] = torch.ones(12, 4)
+    assert gcn_ext.compare(Net([builtin.GraphConv(4, 2)]), graph).max_abs_diff < 1e-6
+    assert torch.equal(graph.ndata["h"], torch.ones(12, 4))
+
+
 def test_errors_that_dgl_users_catch():
     graph, x = dgl.graph(([0], [1])), torch.randn(2, 3)
     with pytest.raises(dgl.DGLError, match="without in-edges"):

@@ -104,6 +104,13 @@ def test_coarsening_roughly_halves_and_repeats(adapter, edges, weight, most):
     assert all(map(torch.equal, first, second))
 
 
+def test_ties_break_alike_anywhere_in_a_batch(adapter):
+    edges, x = undirected(path(40)), torch.ones(40, 1)
+    alone = coarsen(adapter, x, edges)[3]
+    both = coarsen(adapter, x.repeat(2, 1), torch.cat([edges, edges + 40], 1), sizes=[40, 40])[3]
+    assert torch.equal(both, torch.cat([alone, alone + alone.max() + 1]))
+
+
 @given(batches(min_nodes=1), st.sampled_from(["mean", "max", "sum"]), st.integers(0, 3))
 def test_a_graphs_class_does_not_depend_on_its_batch(fused, parts, readout, levels):
     model = fused.ready(

@@ -49,6 +49,22 @@ def test_half_precision_chebyshev(every_route, dtype, width, how):
     same_function(out, expected(layer, x, edges, weight), [x, weight, *layer.parameters()], 4e-2)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="no float16 autocast on the CPU")
+@pytest.mark.parametrize("k", [0, 2])
+@pytest.mark.parametrize("width", [1, 2])
+def test_float16_autocast_does_not_overflow_on_sums(every_route, k, width):
+    options = {"variant": "laplacian", "weight_initializer": lambda w: w.fill_(2**-10)}
+    if k:
+        layer = every_route.cheb(1, width, k, torch.float32, lambda_max=2, **options)
+    else:
+        layer = every_route.gcn(1, width, torch.float32, **options)
+    x, edges = torch.tensor([[100.0], [0]]), torch.tensor([[0], [1]]).repeat(1, 1000)
+    if k and every_route.route == "hooked":
+        pytest.skip("hooks get the built-in's order, whose own linear layers take the sums")
+    with torch.autocast(every_route.device, torch.float16):
+        close(every_route(layer, x, edges), expected(layer, x, edges), 1e-2)
+
+
 def test_autocast_leaves_sums_and_later_calls_in_float32(every_route):
     graph, layer = (
         random_graph(),

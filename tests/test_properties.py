@@ -1,5 +1,7 @@
 """Every variant, adapter, backend and route against the dense reference."""
 
+from unittest import mock
+
 import pytest
 import torch
 from adapters import close, expected, parameters, same_function
@@ -9,6 +11,7 @@ from strategies import LAPLACIANS, VARIANTS, batches, graphs, joined, random_gra
 
 import gcn_ext
 from gcn_ext import reference
+from gcn_ext.core import variants
 
 widths = st.tuples(st.integers(1, 4), st.integers(1, 4))
 lambdas = st.sampled_from([None, 1.7, "exact"])
@@ -53,6 +56,26 @@ def test_temporal(every_route, graph, variant, width, k, lambda_max):
     same_function(
         out, wanted.permute(0, 2, 3, 1).relu(), [x, graph.weight, *layer.parameters()], 1e-4
     )
+
+
+@pytest.mark.parametrize("powers", [(0, 1), (0.25, 0.75), (1, 1), (0.5, 0)])
+@pytest.mark.parametrize("laplacian", [False, True])
+def test_a_new_variant_is_one_new_row(fused, powers, laplacian):
+    graph, layer = random_graph(), fused.gcn(2, 2)
+    a = reference.matrix(*graph[1:], num_nodes=graph.n, variant="self_loop")
+    m = a.sum(1, True) ** -powers[0] * a * a.sum(1) ** -powers[1]
+    row = {"new": variants.Convention(*powers, fill=1, loops="sum", laplacian=laplacian)}
+    x, layer.variant, (weights, bias) = graph.features(2), "new", parameters(layer)
+    with mock.patch.dict(variants.VARIANTS, row), mock.patch.dict(variants.CONVENTIONS, row):
+        out = fused(layer, x, *graph[1:])
+    close(out, (torch.eye(graph.n) - m if laplacian else m) @ x @ weights[0] + bias)
+
+
+def test_sizes_may_be_integer_tensors(adapter):
+    two, graph = torch.tensor(2), random_graph()
+    for name, options in ("GCN", {}), ("ChebNet", {"K": two}), ("GraphClassifier", {}):
+        model = adapter.ready(getattr(adapter.module, name)(two, two, two, two + 1, **options))
+        assert adapter(model, graph.features(2), graph.edge_index).size(1) == 3
 
 
 def test_temporal_defaults(adapter):

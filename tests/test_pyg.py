@@ -358,6 +358,12 @@ def test_gnn_explainer(model):
     close(masks[0], masks[-1], 1e-4)
 
 
+def test_the_sum_variant_passes_pygs_test_for_bipartite_layers():
+    layer, x = pyg.GCNConv(3, 2, variant="sum"), {"a": torch.randn(3, 3), "b": torch.randn(3, 9)}
+    out = builtin.HeteroConv({("a", "to", "b"): layer})(x, {("a", "to", "b"): PATH})
+    close(out["b"], expected(layer, x["a"], PATH), 1e-6)
+
+
 def test_to_hetero_with_lazy_sizes():
     class Net(torch.nn.Module):
         def __init__(self):
@@ -460,6 +466,28 @@ def test_compare_leaves_a_lazy_cached_model_alone_and_takes_a_pruned_one():
     model(x, PATH)
     prune.l1_unstructured(model.lin, "weight", 0.5)
     assert gcn_ext.compare(model, x, PATH).max_grad_diff < 1e-6
+
+
+def test_compare_on_a_model_that_writes_to_its_data():
+    class Net(torch.nn.ModuleList):
+        def forward(self, data):
+            data.x = self[0](data.x.abs_(), data.edge_index)
+            return data.x
+
+    data = Data(-torch.ones(3, 4), PATH)
+    assert gcn_ext.compare(Net([builtin.GCNConv(4, 2)]), data).max_abs_diff < 1e-6
+    assert torch.equal(data.x, -torch.ones(3, 4))
+
+
+def test_compare_on_unusual_models_and_graphs():
+    x, weight = torch.randn(3, 4, requires_grad=True), torch.rand(4, requires_grad=True)
+    for arguments in (
+        (builtin.GroupAddRev(builtin.GCNConv(2, 2), num_groups=2), x, PATH),  # frees its output
+        (builtin.GCNConv(4, 2, cached=True), x, PATH, weight),
+        (builtin.GCNConv(4, 2), x, torch.eye(3).to_sparse_csr()),
+    ):
+        report = gcn_ext.compare(*arguments)
+        assert max(report.max_abs_diff, report.max_grad_diff) < 1e-5
 
 
 def test_compare_shows_a_real_difference():

@@ -89,6 +89,15 @@ def test_a_chain_with_drift_which_defeats_a_dense_solver(n):
     within(found, 1.01 + 0.2 * math.cos(math.pi / n))
 
 
+@pytest.mark.parametrize("variant", LAPLACIANS)
+def test_a_graph_that_is_undirected_up_to_rounding(variant):
+    weight = 1 + 2**-22 * torch.randn(6000, dtype=torch.float64)
+    within(
+        gcn_ext.lambda_max(undirected(ring(3000)), weight, variant=variant),
+        4 if variant == "laplacian" else 2,
+    )
+
+
 def test_negative_weights_can_put_the_radius_below_zero():
     edges = undirected(ring(400))
     within(gcn_ext.lambda_max(edges, -torch.ones(800), variant="laplacian"), 4)

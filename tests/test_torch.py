@@ -246,6 +246,12 @@ class TestPyG:
                 (torch.randn(12, 3).double(), random_graph().edge_index),
             )
 
+    @pytest.mark.parametrize("record", [torch.export.export, torch.jit.trace])
+    def test_coarsening_refuses_to_be_recorded(self, record):
+        model = Adapter("pyg").module.GraphClassifier(3, 4, 2, 2)
+        with pytest.raises(ValueError, match="cannot be traced"):
+            record(model, (torch.randn(12, 3), random_graph().edge_index))
+
     @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
     def test_a_captured_cuda_graph_follows_its_inputs(self):
         layer, graph = LAYERS["gcn"](Adapter("pyg", "cuda")), random_graph()

@@ -1,8 +1,9 @@
 """Checks on arguments. Each error names the argument, what was found and the fix."""
 
 import math
+import operator
 from collections.abc import Collection
-from numbers import Integral, Real
+from numbers import Real
 from typing import Any
 
 import torch
@@ -34,11 +35,17 @@ def choice(
         raise error(f"`{name}` must be one of {listed}, but got {describe(value)}.")
 
 
-def count(name: str, value: Any, least: int = 1) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral):
+def count(name: str, value: Any, least: int = 1) -> int:
+    """Return `value` as an int. It may be a NumPy or torch integer, such as `y.max() + 1`."""
+    try:
+        number = None if isinstance(value, bool) else operator.index(value)
+    except TypeError:
+        number = None
+    if number is None:
         raise TypeError(f"`{name}` must be an integer, but got {describe(value)}.")
-    if int(value) < least:
-        raise ValueError(f"`{name}` must be at least {least}, but got {value}.")
+    if number < least:
+        raise ValueError(f"`{name}` must be at least {least}, but got {number}.")
+    return number
 
 
 def probability(name: str, value: Any) -> None:
@@ -102,23 +109,28 @@ def fits(name: str, x: Tensor, weight: Tensor, width: int) -> None:
 
 def edge_index(value: Any) -> None:
     """`value` must be a dense integer tensor of shape [2, E]."""
-    if not isinstance(value, Tensor) or value.layout != torch.strided:
-        raise TypeError(
-            f"`edge_index` must be an integer tensor of shape [2, E], but got {describe(value)}. "
-            "For a list or array of ids, pass `torch.as_tensor(edge_index)`. For an adjacency "
-            "matrix A[dst, src], pass `torch.as_tensor(A).nonzero().T.flip(0)`."
-        )
-    if value.dim() == 2 and value.size(0) == 2 and value.dtype in _INTEGERS:
+    dense = isinstance(value, Tensor) and value.layout == torch.strided
+    if dense and value.dim() == 2 and value.size(0) == 2 and value.dtype in _INTEGERS:
         return
-    if value.dim() == 2 and value.size(0) == value.size(1):
-        fix = "If it is a dense adjacency matrix A[dst, src], give a layer `A.to_sparse()`."
-    elif value.dtype not in _INTEGERS:
-        fix = "Convert node ids with `edge_index.long()`, or a dense matrix with `A.to_sparse()`."
-    else:
-        fix = "If it lists one edge per row, pass `edge_index.T`."
-    raise ValueError(
-        f"`edge_index` must be an integer tensor of shape [2, E], but got {describe(value)}. {fix}"
+    raise (ValueError if dense else TypeError)(
+        f"`edge_index` must be an integer tensor of shape [2, E], but got {describe(value)}. "
+        + _edge_index_fix(value)
     )
+
+
+def _edge_index_fix(value: Any) -> str:
+    shape = tuple(getattr(value, "shape", ()))
+    if hasattr(value, "canonical_etypes") or isinstance(value, tuple):
+        return "From DGL, pass `torch.stack(graph.edges())`."
+    if hasattr(value, "tocoo"):
+        return "For SciPy's A[dst, src], use `torch_geometric.utils.from_scipy_sparse_matrix(A.T)`."
+    if isinstance(value, Tensor) and value.layout != torch.strided:
+        return "With `A = A.to_sparse_coo().coalesce()`, pass `A.indices().flip(0), A.values()`."
+    if len(shape) == 2 and shape[0] == shape[1]:
+        return "For a dense adjacency A[dst, src], give a layer `torch.as_tensor(A).to_sparse()`."
+    if isinstance(value, Tensor) and value.dtype in _INTEGERS:
+        return "If it lists one edge per row, pass `edge_index.T`."
+    return "Convert node ids with `torch.as_tensor(edge_index).long()`."
 
 
 def vector(name: str, value: Any, length: int, unit: str, on: torch.device) -> Tensor:

@@ -39,6 +39,7 @@ def coarsen(given: GraphInput, x: Tensor, how: str) -> Coarse:
 
 
 def _coarsen(given: GraphInput, x: Tensor, how: str) -> Coarse:
+    modes.refuse_trace("Coarsening", "Coarsen beforehand, or use `pool_levels=0`.")
     checks.choice("pool", how, POOLS)
     if given.kind != "square":
         raise ValueError(
@@ -48,7 +49,7 @@ def _coarsen(given: GraphInput, x: Tensor, how: str) -> Coarse:
     graph, n = Graph(given), given.num_dst
     src, dst, _ = graph.edges
     weight = (torch.ones_like(src) if given.weight is None else given.weight).to(wide(x.dtype))
-    if modes.eager():
+    if modes.readable():
         checks.finite("edge_weight", weight)
     batch = src.new_zeros(n) if graph.batch is None else graph.batch
 

@@ -23,6 +23,7 @@ Sparse: TypeAlias = scipy.sparse.csr_matrix
 Eigen = tuple[complex, Callable[[], tuple[Array, Array]]]
 
 _TOLERANCE = 5e-5  # half of the promise; the rest is left for rounding
+_SKEW = 1e-5  # an asymmetry this small, as float32 leaves, moves the radius by about as much
 _DENSE_BELOW = 200  # nodes; a dense solver is the quicker one
 _DENSE_LIMIT = 2000  # nodes; a dense solver is still a possible last resort
 
@@ -92,8 +93,8 @@ def _symmetrise(blocks: Sparse, starts: Array) -> tuple[Sparse, Array, Array]:
     n, flipped = blocks.shape[0], blocks.T.tocsr()
     potential, symmetric = np.zeros(n), np.ones(len(starts) - 1, bool)
     same_pattern = np.array_equal(blocks.indices, flipped.indices)
-    if same_pattern and np.allclose(blocks.data, flipped.data, rtol=1e-12, atol=0):
-        return blocks, potential, symmetric
+    if same_pattern and np.allclose(blocks.data, flipped.data, rtol=_SKEW, atol=0):
+        return (blocks + flipped) / 2, potential, symmetric
 
     row, column = blocks.tocoo().row, blocks.indices
     mirror = np.asarray(flipped[row, column]).ravel()
@@ -111,7 +112,7 @@ def _symmetrise(blocks: Sparse, starts: Array) -> tuple[Sparse, Array, Array]:
         parent[starts[:-1]] = starts[:-1]
         for _ in range(n.bit_length()):  # sums the gaps from each node to its tree's root
             potential, parent = potential + potential[parent], parent[parent]
-        agrees = abs(gap - potential[row] + potential[column]) < 1e-7
+        agrees = abs(gap - potential[row] + potential[column]) < _SKEW
     block_of = np.repeat(np.arange(len(symmetric)), np.diff(starts))
     symmetric[block_of[row[~agrees]]] = False
     blocks.data *= np.exp(-np.where(symmetric[block_of[row]], gap, 0))
@@ -225,5 +226,5 @@ def _outermost(block: Sparse, seed: int) -> tuple[Array, Array]:
     operator = scipy.sparse.linalg.LinearOperator(
         block.shape, lambda v: power(v, scale), dtype=float
     )
-    vectors = scipy.sparse.linalg.eigs(operator, k=3, ncv=30, v0=start, tol=1e-9, maxiter=60)[1]
+    vectors = scipy.sparse.linalg.eigs(operator, k=3, ncv=30, v0=start, tol=1e-8, maxiter=150)[1]
     return (vectors.conj() * (block @ vectors)).sum(0), vectors

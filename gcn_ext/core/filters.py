@@ -24,7 +24,7 @@ def gcn(
         return _add(propagate(x.to_dense()), bias)
     if _transform_first(x, weight):
         return _add(propagate(linear(x, weight, None)), bias)
-    return linear(propagate(x), weight, bias)
+    return _mix(linear, propagate(x), weight, bias)
 
 
 def chebyshev(
@@ -39,10 +39,10 @@ def chebyshev(
         return _add(_clenshaw(propagate, parts), bias)
     terms = chebyshev_terms(propagate, x, count)
     if x.size(-1) < weights[0].size(0):  # one copy of narrow terms beats sums of wide products
-        return linear(torch.cat(terms, -1), torch.cat(list(weights), 1), bias)
+        return _mix(linear, torch.cat(terms, -1), torch.cat(list(weights), 1), bias)
     out = linear(x, weights[0], bias)
     for term, weight in zip(terms[1:], weights[1:]):
-        out = _add(out, linear(term, weight, None))
+        out = _add(out, _mix(linear, term, weight, None))
     return out
 
 
@@ -66,6 +66,14 @@ def total(parts: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
     """The sum of `parts`, none of which is changed."""
     first, *rest = [part for part in parts if part is not None]
     return sum(rest, first.to(dtype))
+
+
+def _mix(linear: Linear, sums: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear` of propagated features. They may lie outside float16's range, so it is not used."""
+    if weight.dtype != torch.float16 and not modes.autocasts_to_float16(sums):
+        return linear(sums if sums.dtype == weight.dtype else sums.to(weight.dtype), weight, bias)
+    with torch.autocast(sums.device.type, enabled=False):
+        return linear(sums, weight.to(sums.dtype), None if bias is None else bias.to(sums.dtype))
 
 
 def _transform_first(x: Tensor, weight: Tensor) -> bool:

@@ -71,6 +71,7 @@ def read_sparse(matrix: Tensor, name: str) -> GraphInput:
 
 
 def count_graphs(batch: Tensor) -> int:
+    modes.refuse_trace("Counting the graphs in `batch`", "Export the layers without the readout.")
     low, high = torch.stack(torch.aminmax(batch)).tolist() if len(batch) else (0, -1)
     if low < 0 or high >= checks.MAX_SIZE:
         raise IndexError(
@@ -130,9 +131,9 @@ class Graph:
         self.edges = Edges(src.to(dtype), dst.to(dtype))
         self.num_src, self.num_dst, self._padded = given.num_src, given.num_dst, padded
         self.batch = None if given.batch is None else given.batch.long()
-        self.num_graphs = 1
+        self.num_graphs, self.readable = 1, not (padded or modes.traced())
         if self.batch is not None:  # where it cannot be read, the number of nodes bounds it
-            self.num_graphs = self.num_dst if padded or modes.traced() else count_graphs(self.batch)
+            self.num_graphs = count_graphs(self.batch) if self.readable else self.num_dst
         self._split: tuple[Edges, Edges | None] | None = None
         self._unreached: bool | None = None
 
@@ -181,6 +182,20 @@ class Matrix(NamedTuple):
     def entries(self) -> Tensor:
         """The value of each entry, in the order of `indices`."""
         return self.values if self.diagonal is None else torch.cat([self.values, self.diagonal])
+
+    def masked(self, mask: Tensor) -> tuple["Matrix", Tensor]:
+        """Carry a mask on the caller's edges over to the entries.
+
+        A self-loop shares its entry with the rest of the diagonal, so its factor is applied here.
+        """
+        if self.diagonal is None:
+            return self, mask
+        diagonal, loops = self.diagonal, self.graph.split()[1]
+        if loops is not None and self.loop_values is not None:
+            lost = self.loop_values * (1 - loops.select(mask))
+            diagonal = diagonal - sum_by(loops.dst, lost, self.graph.num_dst)
+        entry_mask = torch.cat([self.edges.select(mask), mask.new_ones(self.graph.num_dst)])
+        return self._replace(diagonal=diagonal), entry_mask
 
     def pass_messages(self, x: Tensor) -> Tensor:
         """The product with `x`, as plain message passing: gather, scale and sum."""

@@ -41,7 +41,7 @@ class _Stack(nn.Module):
     def __init__(
         self, sizes: tuple[int, int, int], num_layers: int, dropout: float, options: dict[str, Any]
     ) -> None:
-        checks.count("num_layers", num_layers)
+        num_layers = checks.count("num_layers", num_layers)
         checks.count("hidden_channels", sizes[1])
         checks.probability("dropout", dropout)
         super().__init__()
@@ -142,7 +142,7 @@ class ClassifierBase(_Stack):
             **kwargs: Passed to each layer.
         """
         checks.count("out_channels", out_channels)
-        checks.count("pool_levels", pool_levels, least=0)
+        pool_levels = checks.count("pool_levels", pool_levels, least=0)
         checks.choice("readout", readout, POOLS)
         sizes = in_channels, hidden_channels, hidden_channels
         super().__init__(sizes, num_layers, dropout, {"variant": variant, **kwargs})
@@ -190,5 +190,7 @@ class ClassifierBase(_Stack):
                     "src_dst", (coarse.edge_index,), n, n, "square", weight, coarse.batch
                 )
             x = self.dropout(self._convolve(conv, x, graph, weight).relu())
-        batch = x.new_zeros(len(x), dtype=torch.long) if given.batch is None else given.batch.long()
+        batch = (
+            x.new_zeros(x.size(0), dtype=torch.long) if given.batch is None else given.batch.long()
+        )
         return self.lin(pool(x, batch, size, self.readout))

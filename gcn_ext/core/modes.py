@@ -11,8 +11,10 @@ from torch.autograd import forward_ad
 
 T = TypeVar("T")
 
-compiling: Callable[[], bool] = getattr(torch.compiler, "is_compiling", lambda: False)
+# Not `is_compiling`, which is also true in every other thread while one compiles.
+compiling: Callable[[], bool] = getattr(torch.compiler, "is_dynamo_compiling", lambda: False)
 exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", compiling)
+_autocast_dtype = getattr(torch, "get_autocast_dtype", lambda _: torch.float16)
 _legacy_batched = getattr(torch._C._functorch, "is_legacy_batchedtensor", lambda _: False)
 _PROXY, _FAKE = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
 
@@ -37,9 +39,20 @@ def batched(grad: torch.Tensor) -> bool:
     return transformed() or _legacy_batched(grad)
 
 
+def readable() -> bool:
+    """Whether the values in tensors may be read and branched on."""
+    return not (traced() or torch._C._are_functorch_transforms_active())
+
+
 def eager() -> bool:
-    """Whether tensors are plain data, which may be read, branched on and cached."""
+    """Whether tensors are plain data, which may also be cached and given to any kernel."""
     return not (traced() or transformed())
+
+
+def refuse_trace(what: str, fix: str) -> None:
+    """Raise in a trace, which would record this call's data as constants."""
+    if traced():
+        raise ValueError(f"{what} cannot be traced or exported. {fix}")
 
 
 def outside_compiler(function: Callable[..., T]) -> Callable[..., T]:
@@ -50,6 +63,10 @@ def outside_compiler(function: Callable[..., T]) -> Callable[..., T]:
 def autocasting() -> bool:
     """Whether autocast is on for any device."""
     return torch._C._is_any_autocast_enabled()
+
+
+def autocasts_to_float16(x: torch.Tensor) -> bool:
+    return autocasting() and _autocast_dtype(x.device.type) == torch.float16
 
 
 def hooked(module: torch.nn.Module) -> bool:

@@ -41,22 +41,23 @@ class LayerOptions(torch.nn.Module):
     def _variant_repr(self) -> str:
         return "" if self.variant is None else f", variant={self.variant!r}"
 
-    def _check_variant(self, variant: str | None) -> None:
+    def _set_variant(self, variant: str | None) -> None:
         checks.choice("variant", variant, self._variants)
         if variant is not None and (found := self._contradictions(variant)):
             listed = " and ".join(f"`{name}={value!r}`" for name, value in found.items())
             raise ValueError(
-                f"{listed} contradicts `variant={variant!r}`. Remove one or the other."
+                f"{listed} contradicts `variant={variant!r}`. Remove it, or pass `variant=None`."
             )
+        self.variant = variant
 
     def _set_options(
         self, variant: str | None, activation: Activation, weights: Initializer, bias: Initializer
     ) -> None:
-        self._check_variant(variant)
+        self._set_variant(variant)
         checks.function("activation", activation, "`torch.relu` or `torch.nn.ReLU()`")
         checks.function("weight_initializer", weights, "`torch.nn.init.orthogonal_`")
         checks.function("bias_initializer", bias, "`torch.nn.init.zeros_`")
-        self.variant, self.weight_initializer, self.bias_initializer = variant, weights, bias
+        self.weight_initializer, self.bias_initializer = weights, bias
         self._initialise()
 
     @torch.no_grad()

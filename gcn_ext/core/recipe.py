@@ -40,8 +40,8 @@ def gcn_recipe(
     checks.choice("variant", variant, VARIANTS)
     if given.kind == "bipartite" and variant != "sum":
         raise ValueError(
-            f"`variant={variant!r}` needs each node's own features, but this graph joins two "
-            "different sets of nodes. Use `variant='sum'` or `variant=None`."
+            f"`variant={variant!r}` needs each node's own features, but a pair of features or a "
+            "bipartite graph has two sets of nodes. Use `variant='sum'` or `variant=None`."
         )
     if degree is not None:
         if given.kind == "bipartite":

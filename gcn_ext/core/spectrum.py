@@ -95,7 +95,7 @@ def _per_node(
         # More are allowed with a batch, since it cannot show empty graphs at its end.
         if given == 1:
             value = value.expand(size)
-        elif graph.batch is None or (check and given < size):
+        elif graph.batch is None or (graph.readable and given < size):
             raise ValueError(
                 f"`lambda_max` has {given} entries, but the input holds {size} graph(s). Pass one "
                 "number, or one per graph together with `batch`."
@@ -123,11 +123,7 @@ def _owners(graph: Graph) -> Tensor:
 
 def spectral_radius(laplacian: Matrix, solve: Solver = spectral_radii) -> Tensor:
     """The spectral radius of each graph's part of `laplacian`, with a first-order gradient."""
-    if modes.traced():
-        raise ValueError(
-            "`lambda_max='exact'` cannot be traced or exported. Compute it beforehand with "
-            "`gcn_ext.lambda_max`, and pass the result as an input."
-        )
+    modes.refuse_trace("`lambda_max='exact'`", "Pass `gcn_ext.lambda_max(...)` as an input.")
     graph, entries = laplacian.graph, laplacian.entries()
     gradient = entries.requires_grad or modes.transformed()
     rows, columns = laplacian.indices()

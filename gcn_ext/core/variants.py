@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from gcn_ext.core import modes
 from gcn_ext.core.graph import Edges, Graph, Matrix, align, sum_by
 
 Side = Literal["in", "out"]
@@ -98,8 +97,9 @@ def normalise(
 
     # Dividing, where the formula multiplies by a negative power, keeps gradients from overflowing.
     divisor: Tensor | float = 1.0
-    if rule.dst_power:
+    if powers := rule.dst_power + rule.src_power:
         divisor = _divisor(dst_degree, rule, counted)
+    if rule.dst_power and isinstance(divisor, Tensor):
         root = _root(divisor, rule.dst_power, check and not counted)
         weight = weight / root.index_select(0, edges.dst)
     if rule.src_power:
@@ -109,15 +109,16 @@ def normalise(
     if own is None:
         return Matrix(graph, edges, weight)
 
-    if rule.dst_power + rule.src_power not in (0, 1):
-        divisor = divisor ** (rule.dst_power + rule.src_power)
+    if powers not in (0, 1):  # on the diagonal, the two powers meet at one node
+        divisor = divisor**powers
     if loop_values is not None and isinstance(divisor, Tensor):
         loop_values = loop_values / divisor.index_select(0, graph.loop_nodes())
     if not rule.laplacian:
         return Matrix(graph, edges, weight, own / divisor, loop_values)
     diagonal = others / divisor  # not degree - own, whose rounding would swamp light edges
-    if rule.dst_power:
-        diagonal = torch.where(dst_degree == 0, 1 - own / divisor, diagonal)
+    if powers:
+        plain = 1 - own / divisor
+        diagonal = torch.where(dst_degree == 0, plain, diagonal) if powers == 1 else plain
     return Matrix(graph, edges, -weight, diagonal, None if loop_values is None else -loop_values)
 
 
@@ -149,7 +150,7 @@ def _separate_loops(
 
 def _degree(graph: Graph, edges: Edges, weight: Tensor, side: Side, counted: bool) -> Tensor:
     ends, size = (edges.dst, graph.num_dst) if side == "in" else (edges.src, graph.num_src)
-    if counted and ends.is_cpu and modes.eager():  # twice as fast as summing ones
+    if counted and graph.readable and ends.is_cpu:  # twice as fast as summing ones
         return align(ends.bincount(minlength=size).to(weight.dtype), weight.dim())
     return sum_by(ends, weight, size)
 

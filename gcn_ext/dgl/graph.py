@@ -11,14 +11,20 @@ from gcn_ext.core.graph import GraphInput, Kind
 from gcn_ext.kernels import cache
 
 
+def check_graph(graph: Any) -> None:
+    if isinstance(graph, dgl.DGLGraph):
+        return
+    fix = (
+        "Layers take the graph first, then the features. For a dense adjacency A[dst, src], pass "
+        "`dgl.from_scipy(scipy.sparse.coo_matrix(A.T), eweight_name='w')`."
+    )
+    if isinstance(graph, list):
+        fix = "Only `GCN` takes a list of blocks."
+    raise TypeError(f"`graph` must be a DGLGraph, but got {checks.describe(graph)}. {fix}")
+
+
 def read_graph(graph: Any, weight: Any, feat: Tensor, per_feature: bool = False) -> GraphInput:
     """The graph over nodes-first `feat`. With `per_feature`, weights may broadcast against it."""
-    if not isinstance(graph, dgl.DGLGraph):
-        raise TypeError(
-            f"`graph` must be a DGLGraph, but got {checks.describe(graph)}. Layers take the graph "
-            "first. For a dense adjacency matrix A[dst, src], pass "
-            "`dgl.from_scipy(scipy.sparse.coo_matrix(A.T), eweight_name='w')`."
-        )
     if len(relations := graph.canonical_etypes) != 1:
         raise ValueError(
             f"`graph` must have one edge type, but has {len(relations)}. Pass `graph[etype]`, or "

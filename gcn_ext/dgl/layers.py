@@ -16,7 +16,7 @@ from gcn_ext.core.recipe import chebyshev_recipe, gcn_recipe
 from gcn_ext.core.spectrum import LambdaMax, read_lambda
 from gcn_ext.core.temporal import TemporalBase
 from gcn_ext.core.variants import CONVENTIONS, LAPLACIANS, VARIANTS
-from gcn_ext.dgl.graph import read_graph, with_batch
+from gcn_ext.dgl.graph import check_graph, read_graph, with_batch
 from gcn_ext.dgl.kernel import KERNEL
 from gcn_ext.kernels import routes
 from gcn_ext.kernels.dense import linear
@@ -63,10 +63,9 @@ class GraphConv(LayerOptions, builtin.GraphConv):
         weight_initializer: Initializer = None,
         bias_initializer: Initializer = None,
     ) -> None:
-        checks.count("in_feats", in_feats)
-        checks.count("out_feats", out_feats)
+        sizes = checks.count("in_feats", in_feats), checks.count("out_feats", out_feats)
         checks.choice("norm", norm, _NORMS, ArgumentError)
-        super().__init__(in_feats, out_feats, norm, weight, bias, activation, allow_zero_in_degree)
+        super().__init__(*sizes, norm, weight, bias, activation, allow_zero_in_degree)
         self._set_options(variant, activation, weight_initializer, bias_initializer)
 
     def reset_parameters(self) -> None:
@@ -106,6 +105,9 @@ class GraphConv(LayerOptions, builtin.GraphConv):
         self, graph: Any, feat: Any, weight: Any, edge_weight: Any, degree: Any
     ) -> Tensor:
         feat, feat_dst = feat if isinstance(feat, tuple) and len(feat) == 2 else (feat, feat)
+        check_graph(graph)
+        if isinstance(feat, Tensor) and feat.dim() == 1 and weight is None and self.weight is None:
+            return self._convolve(graph, feat[:, None], None, edge_weight, degree).squeeze(1)
         checks.features("feat", feat)
         given = read_graph(graph, edge_weight, feat, per_feature=True)
         if given.kind == "square" and feat_dst is not feat:
@@ -131,7 +133,8 @@ class GraphConv(LayerOptions, builtin.GraphConv):
         if external is not None:
             if weight is not None:
                 raise ArgumentError(
-                    "`weight` was given, but the layer has one. Construct it with `weight=False`."
+                    "`weight` was given, but the layer has one. Construct it with `weight=False`, "
+                    "or pass the weights of edges as `edge_weight=`."
                 )
             checks.features("weight", external, dim=2)
             weight = external
@@ -207,10 +210,8 @@ class ChebConv(LayerOptions, builtin.ChebConv):
         weight_initializer: Initializer = None,
         bias_initializer: Initializer = None,
     ) -> None:
-        checks.count("in_feats", in_feats)
-        checks.count("out_feats", out_feats)
-        checks.count("k", k)
-        super().__init__(in_feats, out_feats, k, activation, bias)
+        sizes = checks.count("in_feats", in_feats), checks.count("out_feats", out_feats)
+        super().__init__(*sizes, checks.count("k", k), activation, bias)
         self._set_options(variant, activation or None, weight_initializer, bias_initializer)
         self.lambda_max = read_lambda(lambda_max)
 
@@ -247,6 +248,7 @@ class ChebConv(LayerOptions, builtin.ChebConv):
         return modes.outside_compiler(self._convolve)(graph, feat, lambda_max, edge_weight)
 
     def _convolve(self, graph: Any, feat: Any, lambda_max: Any, edge_weight: Any) -> Tensor:
+        check_graph(graph)
         checks.features("feat", feat)
         given = read_graph(graph, edge_weight, feat)
         propagate = _scaled_laplacian(given, graph, feat, self.variant, lambda_max)
@@ -274,6 +276,7 @@ class TemporalChebConv(TemporalBase):
         return modes.outside_compiler(self._convolve)(graph, feat, edge_weight)
 
     def _convolve(self, graph: Any, feat: Any, edge_weight: Any) -> Tensor:
+        check_graph(graph)
         feat = self._by_node("feat", feat)
         given = read_graph(graph, edge_weight, feat)
         propagate = _scaled_laplacian(given, graph, feat, self.variant, self.lambda_max)

@@ -10,7 +10,7 @@ from gcn_ext.core import checks, coarsening, modes
 from gcn_ext.core.coarsening import Coarse
 from gcn_ext.core.graph import GraphInput
 from gcn_ext.core.models import ChebNetBase, ClassifierBase, GCNBase
-from gcn_ext.dgl.graph import read_graph, with_batch
+from gcn_ext.dgl.graph import check_graph, read_graph, with_batch
 from gcn_ext.dgl.layers import ChebConv, GraphConv
 
 
@@ -74,6 +74,9 @@ class GraphClassifier(ClassifierBase):
     def _convolve(self, conv: nn.Module, x: Tensor, graph: Any, weight: Tensor | None) -> Tensor:
         return conv(graph, x, edge_weight=weight)
 
+    def _sees_coarse_graph(self, conv: Any) -> None:
+        conv.set_allow_zero_in_degree(True)  # a component can shrink to one node
+
     def _graph_of(self, coarse: Coarse) -> Any:
         return modes.outside_compiler(_as_graph)(coarse, torch.int64)
 
@@ -104,6 +107,7 @@ def coarsen(
 
 
 def _read_batch(graph: Any, feat: Tensor, weight: Tensor | None) -> tuple[GraphInput, int]:
+    check_graph(graph)
     checks.features("feat", feat, dim=2)
     return with_batch(read_graph(graph, weight, feat), graph), graph.batch_size
 

@@ -20,6 +20,8 @@ def applies(given: GraphInput, recipe: Recipe, x: Tensor) -> bool:
     """An export must hold standard operators, and only `x` gets a gradient from this one."""
     if not (_AVAILABLE and modes.compiling()) or modes.exporting() or modes.transformed():
         return False
+    if isinstance(recipe.lambda_max, str):
+        return False
     numbers = given.weight, recipe.degree, recipe.lambda_max
     learnable = any(isinstance(t, Tensor) and t.requires_grad for t in numbers)
     return x.is_cpu and len(given.ids) == 1 and not (learnable and torch.is_grad_enabled())

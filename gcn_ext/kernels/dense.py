@@ -29,13 +29,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.layout != torch.strided:
         out = _sparse_linear(x, weight)
         return out if bias is None else out + bias
-    if x.dtype != weight.dtype:
-        # `x` holds float32 sums, which may lie outside the range of float16.
-        dtype = x.dtype if weight.dtype == torch.float16 else weight.dtype
-        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
-    if _ONEDNN and x.is_cpu and x.dtype == torch.float32 and not modes.compiling():
-        large = x.numel() * weight.size(0) >= _ONEDNN_FROM
-        if large and modes.eager() and not modes.autocasting():
+    if _ONEDNN and x.is_cpu and x.dtype == torch.float32 and modes.eager():
+        if x.numel() * weight.size(0) >= _ONEDNN_FROM and not modes.autocasting():
             return _Linear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
 

@@ -4,6 +4,7 @@ There are two kinds of entry. A `Structure` depends on the edges alone, and is s
 An `Operator` also depends on the weights and the recipe, and is kept unless those are learnable.
 """
 
+import math
 from collections.abc import Hashable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -14,6 +15,7 @@ from torch import Tensor
 from gcn_ext.core.eigen import spectral_radii
 from gcn_ext.core.graph import Graph, GraphInput, Matrix
 from gcn_ext.core.recipe import Recipe, assemble
+from gcn_ext.core.spectrum import Solver
 from gcn_ext.kernels import cache
 from gcn_ext.kernels.product import Operator, Pattern
 
@@ -42,8 +44,9 @@ def prepare(given: GraphInput, recipe: Recipe, on_device: bool) -> tuple[Graph, 
     numbers = [t for t in (weight, degree, lambda_max) if isinstance(t, Tensor)]
     options: Hashable = recipe
     if numbers:
-        if torch.is_grad_enabled() and any(t.requires_grad for t in numbers):
-            return _prepare_learnable(given, recipe, on_device)
+        recording = torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+        if recording and any(t.requires_grad for t in numbers):
+            return _prepare_learnable(given, recipe, numbers, on_device)
         options = (
             recipe._replace(degree=None, lambda_max=None),
             None if weight is None else weight.data_ptr(),
@@ -71,28 +74,37 @@ def prepare(given: GraphInput, recipe: Recipe, on_device: bool) -> tuple[Graph, 
 
 
 def _prepare_learnable(
-    given: GraphInput, recipe: Recipe, on_device: bool
+    given: GraphInput, recipe: Recipe, numbers: list[Tensor], on_device: bool
 ) -> tuple[Graph, Operator]:
-    exact = isinstance(recipe.lambda_max, str)
-    if on_device and not exact and (entry := cache.find(_key(given, on_device))) is not None:
-        # Work first and check afterwards, so that one flag covers the edges and the values.
-        operator = entry.value.operator(assemble(entry.value.graph, given.weight, recipe, False))
-        numbers = operator.values, given.weight, recipe.degree
-        total = torch.stack([t.detach().sum(dtype=recipe.dtype) for t in numbers if t is not None])
-        if cache.matches(entry.records, _tensors(given), doubt=~total.sum().isfinite()):
-            return entry.value.graph, operator
-    structure = prepare_structure(given, on_device)
+    structure, check = None, True
+    entry = cache.find(_key(given, on_device)) if on_device else None
+    if entry is not None and not isinstance(recipe.lambda_max, (str, tuple)):
+        # No check can fail on finite positive numbers, so one flag covers them and the edges.
+        values = [t.detach().to(recipe.dtype) for t in numbers]
+        zero_is_fine = [t is not recipe.lambda_max for t in numbers]
+        fine = [
+            ((v >= 0 if z else v > 0) & (v < math.inf)).all() for v, z in zip(values, zero_is_fine)
+        ]
+        if cache.matches(entry.records, _tensors(given), doubt=~torch.stack(fine).all()):
+            structure, check = entry.value, False
+    structure = structure or prepare_structure(given, on_device)
+    matrix = assemble(structure.graph, given.weight, recipe, check, cached_solver(given, recipe))
+    return structure.graph, structure.operator(matrix)
 
-    def solve(values: Tensor, *problem: Any) -> tuple[Tensor, Tensor]:
-        key, record = ("radius", id(structure), recipe.convention), cache.digest(values)
+
+def cached_solver(given: GraphInput, recipe: Recipe) -> Solver:
+    """`spectral_radii` with a memory, for a matrix that is itself made anew at every call."""
+
+    def solve(*problem: Any) -> tuple[Tensor, Tensor]:
+        ids, records = given.ids[-1], tuple(map(cache.digest, problem[:4]))
+        key = "radius", ids.data_ptr(), ids.device, recipe.convention, *problem[4:]
         entry = cache.find(key)
-        if entry is None or entry.records != (record,):
-            solved = spectral_radii(values, *problem)
-            entry = cache.store(key, [record], solved, len(values), [structure])
+        if entry is None or entry.records != records:
+            solved = spectral_radii(*problem)
+            entry = cache.store(key, records, solved, len(solved[1]), [ids.untyped_storage()])
         return entry.value
 
-    matrix = assemble(structure.graph, given.weight, recipe, True, solve)
-    return structure.graph, structure.operator(matrix)
+    return solve
 
 
 def prepare_structure(given: GraphInput, on_device: bool) -> Structure:

@@ -9,13 +9,13 @@ from gcn_ext.core.graph import Graph, GraphInput, Matrix
 from gcn_ext.core.recipe import Recipe, assemble
 from gcn_ext.kernels import compiled, cpu
 from gcn_ext.kernels.backend import Kernel, uses_framework
-from gcn_ext.kernels.prepare import prepare
+from gcn_ext.kernels.prepare import cached_solver, prepare
 from gcn_ext.kernels.product import Product
 
 
 def readable(x: Tensor) -> bool:
     """Whether this call may look at the values in its tensors."""
-    if not modes.eager() or x.is_meta:
+    if not modes.readable() or x.is_meta:
         return False
     return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
 
@@ -26,7 +26,7 @@ def propagator(
     """The product with the matrix of `recipe`, by the fastest route that is right for this call."""
     given = _needed(given, recipe)
     scalar = given.weight is None or given.weight.dim() == 1
-    if scalar and readable(x) and (x.is_cpu or x.is_cuda):
+    if scalar and readable(x) and not modes.transformed() and (x.is_cpu or x.is_cuda):
         on_framework = uses_framework(x)
         graph, operator = prepare(given, recipe, on_device=on_framework)
         return graph, Product(operator, framework if on_framework else cpu.KERNEL).apply
@@ -37,14 +37,15 @@ def propagator(
 
 
 def per_edge_matrix(given: GraphInput, recipe: Recipe, x: Tensor, padded: bool = True) -> Matrix:
-    """The matrix of `recipe`, from the caller's own tensors and without the cache.
+    """The matrix of `recipe`, made from the caller's own tensors.
 
     In a trace it is `padded`: loops stay among the edges as zeros, so no shape depends on data.
     """
     given, check = _needed(given, recipe), readable(x)
-    if check:
-        given.check()
-    return assemble(Graph(given, padded=padded and not check), given.weight, recipe, check)
+    if not check:
+        return assemble(Graph(given, padded=padded), given.weight, recipe, check)
+    given.check()
+    return assemble(Graph(given), given.weight, recipe, check, cached_solver(given, recipe))
 
 
 def _needed(given: GraphInput, recipe: Recipe) -> GraphInput:

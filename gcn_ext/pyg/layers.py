@@ -56,9 +56,10 @@ class _Layer(LayerOptions, Passing):
         return weights
 
 
-def _check_channels(in_channels: int, out_channels: int) -> None:
-    checks.count("in_channels", in_channels, least=-1)
-    checks.count("out_channels", out_channels)
+def _channels(in_channels: int, out_channels: int) -> tuple[int, int]:
+    return checks.count("in_channels", in_channels, least=-1), checks.count(
+        "out_channels", out_channels
+    )
 
 
 def _traceable(x: Any, edge_index: Any, lambda_max: Any = None) -> bool:
@@ -107,9 +108,8 @@ class GCNConv(_Layer, builtin.GCNConv):
         bias_initializer: Initializer = None,
         **kwargs: Any,
     ) -> None:
-        _check_channels(in_channels, out_channels)
         options = improved, cached, add_self_loops, normalize, bias
-        super().__init__(in_channels, out_channels, *options, **kwargs)
+        super().__init__(*_channels(in_channels, out_channels), *options, **kwargs)
         self._loops_chosen = add_self_loops is not None
         self._set_options(variant, activation, weight_initializer, bias_initializer)
         self.activation = activation
@@ -127,10 +127,18 @@ class GCNConv(_Layer, builtin.GCNConv):
             found["improved"] = True
         if not self.normalize and rule.dst_power:
             found["normalize"] = False
-        chosen = getattr(self, "_loops_chosen", self.add_self_loops != self.normalize)
-        if chosen and bool(self.add_self_loops) != bool(rule.fill):
+        if self._has_loop_option() and bool(self.add_self_loops) != bool(rule.fill):
             found["add_self_loops"] = self.add_self_loops
         return found
+
+    def _has_loop_option(self) -> bool:
+        """Whether the caller set `add_self_loops`. For a converted layer, only its value tells."""
+        return self.__dict__.setdefault("_loops_chosen", self.add_self_loops != self.normalize)
+
+    def _set_variant(self, variant: str | None) -> None:
+        super()._set_variant(variant)
+        if variant is not None:  # `to_hetero` reads this to see if a layer can be bipartite
+            self.add_self_loops = bool(VARIANTS[variant].fill)
 
     def _convention(self, edge_index: Any, bipartite: bool) -> str:
         if not self.normalize:
@@ -228,10 +236,9 @@ class ChebConv(_Layer, builtin.ChebConv):
         bias_initializer: Initializer = None,
         **kwargs: Any,
     ) -> None:
-        _check_channels(in_channels, out_channels)
-        checks.count("K", K)
+        K = checks.count("K", K)
         checks.choice("normalization", normalization, _NORMALIZATIONS)
-        super().__init__(in_channels, out_channels, K, normalization, bias, **kwargs)
+        super().__init__(*_channels(in_channels, out_channels), K, normalization, bias, **kwargs)
         self._set_options(variant, activation, weight_initializer, bias_initializer)
         self.activation, self.lambda_max = activation, read_lambda(lambda_max)
 

@@ -9,7 +9,7 @@ from torch_geometric.utils import spmm
 
 from gcn_ext.core import checks
 from gcn_ext.core.filters import Propagate
-from gcn_ext.core.graph import GraphInput, Matrix, sum_by
+from gcn_ext.core.graph import GraphInput, Matrix
 from gcn_ext.core.recipe import Recipe
 from gcn_ext.kernels import routes
 from gcn_ext.kernels.backend import Kernel
@@ -96,7 +96,10 @@ class Passing(MessagePassing):
         """PyG's `propagate`, over the built-in's edges: those between two nodes, then the loops."""
         arguments = {}
         if self._explain and self._edge_mask is not None:
-            matrix, arguments["entry_mask"] = self._masked(matrix)
+            src = matrix.graph.edges.src
+            mask = checks.vector("edge_mask", self._edge_mask, len(src), "edge", src.device)
+            mask = mask.sigmoid() if self._apply_sigmoid else mask
+            matrix, arguments["entry_mask"] = matrix.masked(mask)
         arguments[self._weight_argument] = matrix.entries()
         edge_index, size = (
             torch.stack(matrix.indices()),
@@ -112,20 +115,6 @@ class Passing(MessagePassing):
             ).clone()  # filters write to it, and hooks may keep it
 
         return propagate
-
-    def _masked(self, matrix: Matrix) -> tuple[Matrix, Tensor]:
-        """Carry an explainer's mask from the caller's edges to the matrix's entries."""
-        graph, mask = matrix.graph, self._edge_mask
-        mask = checks.vector("edge_mask", mask, len(graph.edges.src), "edge", matrix.values.device)
-        mask = mask.sigmoid() if self._apply_sigmoid else mask
-        if matrix.diagonal is None:
-            return matrix, mask
-        diagonal, loops = matrix.diagonal, graph.split()[1]
-        if loops is not None and matrix.loop_values is not None:
-            lost = matrix.loop_values * (1 - loops.select(mask))
-            diagonal = diagonal - sum_by(loops.dst, lost, graph.num_dst)
-        entry_mask = torch.cat([matrix.edges.select(mask), mask.new_ones(graph.num_dst)])
-        return matrix._replace(diagonal=diagonal), entry_mask
 
     def _by_matrix(self, matrix: Matrix) -> Propagate:
         """PyG's `propagate`, over a sparse matrix."""
