@@ -219,8 +219,9 @@ def test_training_after_a_first_call_in_inference_mode(fused, grad, lambda_max):
         weight = weight.to(fused.device, copy=True).requires_grad_(learnable)
         with torch.inference_mode(), torch.set_grad_enabled(grad):
             fused.call(layer, x.to(fused.device), graph, weight)
-        out = fused.call(layer, x.to(fused.device), graph, weight)
-        same_function(out, expected(layer, x, edges, weight.cpu()), [x, weight], 1e-6)
+        for later in fused, fused._replace(route="per_edge"):
+            out = later.call(layer, x.to(fused.device), graph, weight)
+            same_function(out, expected(layer, x, edges, weight.cpu()), [x, weight], 1e-6)
 
 
 def test_learnable_weights_on_a_graph_whose_batch_changes(fused):

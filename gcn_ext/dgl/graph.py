@@ -57,7 +57,8 @@ def _edges(graph: Any) -> tuple[Tensor, Tensor]:
     if (entry := cache.find(("dgl", id(arrays)))) is not None:
         return entry.value
     try:
-        ends = graph.edges()
+        with cache.lasting():
+            ends = graph.edges()
     except dgl.DGLError:  # the graph is restricted to a compressed format
         return graph.formats("coo").edges()
     if modes.eager():

@@ -7,6 +7,7 @@ here is one atomic dict operation, so there is no lock for an interrupt or a for
 
 import weakref
 from collections.abc import Hashable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +57,11 @@ def store(
             if age >= MAX_ENTRIES or (age >= MIN_ENTRIES and total > MAX_SIZE):
                 _entries.pop(other, None)
     return entry
+
+
+def lasting() -> AbstractContextManager[Any]:
+    """Make tensors that a later call can use in any grad mode."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 def digest(tensor: Tensor) -> bytes:

@@ -6,7 +6,6 @@ An `Operator` also depends on the weights and the recipe, and is kept unless tho
 
 import math
 from collections.abc import Hashable
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -59,7 +58,7 @@ def prepare(given: GraphInput, recipe: Recipe, on_device: bool) -> tuple[Graph, 
     if entry is not None and cache.matches(entry.records, (*numbers, *_tensors(given))):
         return entry.value
 
-    with _lasting(), torch.no_grad():
+    with cache.lasting(), torch.no_grad():
         shared = _structure(given, on_device)
         records = [t.detach().clone() if on_device else cache.digest(t) for t in numbers]
         # The matrix may be the weights themselves, and must not follow later changes to them.
@@ -118,7 +117,7 @@ def _structure(given: GraphInput, on_device: bool) -> cache.Entry:
     if entry is not None and cache.matches(entry.records, tensors):
         return entry
     given.check()
-    with _lasting():
+    with cache.lasting():
         copies = [
             t.to(torch.int32, copy=True, memory_format=torch.contiguous_format) for t in tensors
         ]
@@ -127,11 +126,6 @@ def _structure(given: GraphInput, on_device: bool) -> cache.Entry:
     records = copies if on_device else map(cache.digest, tensors)
     size = graph.edges.src.size(0) + graph.num_dst
     return cache.store(key, records, Structure(graph), size, [given.ids[-1].untyped_storage()])
-
-
-def _lasting() -> AbstractContextManager[Any]:
-    """Make tensors that a later call can use in any grad mode."""
-    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 def _tensors(given: GraphInput) -> tuple[Tensor, ...]:
