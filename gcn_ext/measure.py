@@ -12,6 +12,7 @@ import torch
 Step = Callable[[], object]
 
 _TURN = 0.02  # seconds
+_SLOW = 2.0  # a step this long is not run twice in a turn
 
 
 def once(step: Step, device: torch.device) -> float:
@@ -33,10 +34,15 @@ def race(
     while rounds > 0 or time.perf_counter() < deadline:
         rounds -= 1
         for name, step in steps.items():
+            # A turn's first step pays for the caches and memory that the one before it used.
+            if (first := once(step, device)) > _SLOW:
+                samples[name].append(first)
+                continue
             end = time.perf_counter() + _TURN
-            samples[name].append(once(step, device))
-            while time.perf_counter() < end:
+            while True:
                 samples[name].append(once(step, device))
+                if time.perf_counter() > end:
+                    break
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -67,13 +67,14 @@ def rescale(
     if isinstance(lambda_max, float):
         if lambda_max < torch.finfo(values.dtype).tiny:
             raise _bad_lambda(f"{lambda_max}, which is zero in {values.dtype}")
-        half = torch.full_like(diagonal, lambda_max / 2)
-    else:
-        half = _per_node(laplacian, rule, lambda_max, check, solve) / 2
+        half = lambda_max / 2
+        parts = [None if part is None else part / half for part in (diagonal - half, loop_values)]
+        return Matrix(graph, edges, values / half, *parts)
+    halves = _per_node(laplacian, rule, lambda_max, check, solve) / 2
     if loop_values is not None:
-        loop_values = loop_values / half.index_select(0, graph.loop_nodes())
-    values = values / half.index_select(0, edges.dst)
-    return Matrix(graph, edges, values, diagonal / half - 1, loop_values)
+        loop_values = loop_values / halves.index_select(0, graph.loop_nodes())
+    values = values / halves.index_select(0, edges.dst)
+    return Matrix(graph, edges, values, diagonal / halves - 1, loop_values)
 
 
 def _per_node(

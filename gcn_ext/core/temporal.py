@@ -75,6 +75,8 @@ class TemporalBase(LayerOptions):
 
     def _filter(self, propagate: filters.Propagate, linear: filters.Linear, x: Tensor) -> Tensor:
         out = filters.chebyshev(propagate, linear, x, *self._weights_and_bias())
+        # Through a flat view, the permuted gradient is made contiguous once, not once per term.
+        out = out.flatten().view_as(out)
         return finish(out.permute(1, 0, 3, 2).contiguous(), x, self.activation)
 
     def __repr__(self) -> str:

@@ -32,6 +32,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if _ONEDNN and x.is_cpu and x.dtype == torch.float32 and modes.eager():
         if x.numel() * weight.size(0) >= _ONEDNN_FROM and not modes.autocasting():
             return _Linear.apply(x, weight, bias)
+        if weight.size(0) < weight.size(1):  # MKL is slow on a narrow result of an [in, out] weight
+            weight = weight.contiguous()
     return F.linear(x, weight, bias)
 
 
