@@ -29,11 +29,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.layout != torch.strided:
         out = _sparse_linear(x, weight)
         return out if bias is None else out + bias
-    if _ONEDNN and x.is_cpu and x.dtype == torch.float32 and modes.eager():
-        if x.numel() * weight.size(0) >= _ONEDNN_FROM and not modes.autocasting():
+    if x.is_cpu and x.dtype == torch.float32 and modes.eager():
+        outputs, inputs = weight.shape
+        if _ONEDNN and x.numel() * outputs >= _ONEDNN_FROM and not modes.autocasting():
             return _Linear.apply(x, weight, bias)
-        if weight.size(0) < weight.size(1):  # MKL is slow on a narrow result of an [in, out] weight
-            weight = weight.contiguous()
+        # MKL takes twice as long when the rows of the weight, as stored, are very short.
+        weight = weight.T.contiguous().T if inputs < min(outputs, 16) else weight.contiguous()
     return F.linear(x, weight, bias)
 
 
