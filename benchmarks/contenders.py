@@ -70,7 +70,7 @@ def _graph_conv(**options):
 
 def gcn(weighted=False, learnable=False, fresh=False):
     def normalised(edges):
-        return gcn_norm(edges.index, edges.weight, edges.num_src)
+        return gcn_norm(edges.index, edges.weight, edges.num_src, dtype=edges.dtype)
 
     def matrix(edges):
         return _csr(*normalised(edges), (edges.num_src,) * 2)
@@ -117,7 +117,11 @@ def gcn_on_blocks():
 
     def weights(edges):
         src, dst = edges.index
-        return (degree(src, edges.num_src)[src] * degree(dst, edges.num_dst)[dst]).rsqrt()
+        return (
+            (degree(src, edges.num_src)[src] * degree(dst, edges.num_dst)[dst])
+            .rsqrt()
+            .to(edges.dtype)
+        )
 
     trimmed = Contender(
         _unnormalised,
@@ -175,12 +179,12 @@ def temporal(k):
     def scaled(edges):
         index, weight = get_laplacian(edges.index, edges.weight, "sym", num_nodes=edges.num_src)
         weight = 2 * weight / with_lambda(edges)[3] - (index[0] == index[1]).float()
-        return edges._replace(index=index, weight=weight)
+        return edges._replace(index=index, weight=weight.to(edges.dtype))
 
     def polynomials(edges):
-        index, n, _, weight = scaled(edges)
+        index, n, _, weight, dtype = scaled(edges)
         matrix = torch.sparse_coo_tensor(index.flip(0), weight, (n, n)).to_dense()
-        terms = [torch.eye(n, device=matrix.device), matrix]
+        terms = [torch.eye(n, dtype=dtype, device=matrix.device), matrix]
         while len(terms) < k:
             terms.append(2 * matrix @ terms[-1] - terms[-2])
         return torch.stack(terms[1:])

@@ -20,6 +20,7 @@ class Edges(NamedTuple):
     num_src: int
     num_dst: int
     weight: Tensor | None = None
+    dtype: torch.dtype = torch.float32  # of the features, and so of weights that a peer computes
 
 
 def whole(index, n, weight=None):

@@ -135,7 +135,9 @@ class Problem:
         weight = None if edges.weight is None else edges.weight.to(**self.to, copy=True)
         if self.row.mode == "learnable":
             weight.requires_grad_()
-        return edges._replace(index=edges.index.to(self.to["device"]), weight=weight)
+        return edges._replace(
+            index=edges.index.to(self.to["device"]), weight=weight, dtype=self.to["dtype"]
+        )
 
     def step(self, contender):
         """A function that takes one step, and returns its output. The first has no dropout."""

@@ -13,6 +13,7 @@ import gcn_ext
 from gcn_ext import reference
 from gcn_ext.core import variants
 
+TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}  # each has its own CPU kernel
 widths = st.tuples(st.integers(1, 4), st.integers(1, 4))
 lambdas = st.sampled_from([None, 1.7, "exact"])
 layouts = st.sampled_from([torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])
@@ -23,23 +24,25 @@ def constant(graph):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("dtype", TOLERANCES)
 @given(graphs(zeros=True), widths)
-def test_gcn(every_route, variant, graph, width):
-    layer, x = every_route.gcn(*width, variant=variant), graph.features(width[0])
+def test_gcn(every_route, variant, dtype, graph, width):
+    layer, x = every_route.gcn(*width, dtype, variant=variant), graph.features(width[0]).to(dtype)
     inputs = x, graph.edge_index, graph.weight
     sources = [x, graph.weight, *layer.parameters()]
-    same_function(every_route(layer, *inputs), expected(layer, *inputs), sources)
+    same_function(every_route(layer, *inputs), expected(layer, *inputs), sources, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("variant", LAPLACIANS)
+@pytest.mark.parametrize("dtype", TOLERANCES)
 @given(graphs(), widths, st.integers(1, 5), lambdas)
-def test_chebyshev(every_route, variant, graph, width, k, lambda_max):
+def test_chebyshev(every_route, variant, dtype, graph, width, k, lambda_max):
     if lambda_max == "exact":  # a radius that several eigenvalues share has no gradient
         graph = constant(graph)
-    layer = every_route.cheb(*width, k, variant=variant, lambda_max=lambda_max)
-    inputs = graph.features(width[0]), graph.edge_index, graph.weight
+    layer = every_route.cheb(*width, k, dtype, variant=variant, lambda_max=lambda_max)
+    inputs = graph.features(width[0]).to(dtype), graph.edge_index, graph.weight
     sources = [inputs[0], graph.weight, *layer.parameters()]
-    tolerance = 1e-4 if lambda_max == "exact" else 1e-9
+    tolerance = 1e-4 if lambda_max == "exact" else TOLERANCES[dtype]
     same_function(every_route(layer, *inputs), expected(layer, *inputs), sources, tolerance)
 
 

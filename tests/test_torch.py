@@ -173,7 +173,7 @@ class TestPyG:
             edges.data[0, :9] = 4
 
     def test_compile_keeps_the_fused_kernel_but_not_under_a_transform(self):
-        layer, graph, x = LAYERS["gcn"](Adapter("pyg")), random_graph(), torch.randn(12, 3).double()
+        layer, graph, x = LAYERS["gcn"](Adapter("pyg")).float(), random_graph(), torch.randn(12, 3)
         compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
         compiled(x, graph.edge_index)
         with torch.autograd.profiler.profile() as profile:
@@ -183,7 +183,7 @@ class TestPyG:
         def tangent(x):
             return func.jvp(lambda x: layer(x, graph.edge_index), (x,), (x.cos(),))[1]
 
-        close(torch.compile(tangent, backend="aot_eager")(x), tangent(x))
+        close(torch.compile(tangent, backend="aot_eager")(x), tangent(x), 1e-6)
 
     def test_compile_with_another_aggr_and_with_edge_index_objects(self):
         from torch_geometric import EdgeIndex

@@ -47,6 +47,9 @@ def _multiply(matrix: tuple[Tensor, Tensor, Tensor], x: Tensor) -> Tensor:
             first, last = int(pointers[start]), int(pointers[stop])
             pointers = pointers[start : stop + 1] - first
             columns, values = columns[first:last], values[first:last]
+        if x.dtype == torch.float64:  # for which `embedding_bag` has no tuned kernel
+            part = csr.matrix(pointers, columns, values, (stop - start, x.size(0)))
+            return torch.sparse.mm(part, x, "sum")
         return torch.embedding_bag(x, columns, pointers, False, 0, False, values, True)[0]
 
     return by_rows(rows, count, x.size(1), x)

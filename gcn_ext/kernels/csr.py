@@ -8,7 +8,7 @@ from torch import Tensor
 from gcn_ext.kernels.backend import Kernel
 
 
-def _matrix(pointers: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
+def matrix(pointers: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, int]) -> Tensor:
     return torch.sparse_csr_tensor(pointers, columns, values, shape, check_invariants=False)
 
 
@@ -16,7 +16,7 @@ def sample(pointers: Tensor, columns: Tensor, left: Tensor, right: Tensor) -> Te
     """The entries of `left @ right.T` at the positions of a CSR matrix."""
     if len(columns) > len(left) * len(right):  # duplicates; torch would drop the excess entries
         return (left @ right.T)[torch.repeat_interleave(pointers.diff()), columns]
-    positions = _matrix(pointers, columns, left.new_zeros(len(columns)), (len(left), len(right)))
+    positions = matrix(pointers, columns, left.new_zeros(len(columns)), (len(left), len(right)))
     return torch.sparse.sampled_addmm(positions, left, right.T, beta=0, out=positions).values()
 
 
@@ -31,7 +31,7 @@ class CsrLayout:
 
     def load(self, values: Tensor) -> Tensor:
         merged = values.new_zeros(len(self.columns)).index_add_(0, self.slots, values)
-        return _matrix(self.pointers, self.columns, merged, self.shape)
+        return matrix(self.pointers, self.columns, merged, self.shape)
 
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
         return sample(self.pointers, self.columns, left, right).index_select(0, self.slots)

@@ -29,9 +29,10 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if x.layout != torch.strided:
         out = _sparse_linear(x, weight)
         return out if bias is None else out + bias
-    if x.is_cpu and x.dtype == torch.float32 and modes.eager():
+    if x.is_cpu and x.dtype in (torch.float32, torch.float64) and modes.eager():
         outputs, inputs = weight.shape
-        if _ONEDNN and x.numel() * outputs >= _ONEDNN_FROM and not modes.autocasting():
+        large = x.dtype == torch.float32 and x.numel() * outputs >= _ONEDNN_FROM
+        if large and _ONEDNN and not modes.autocasting():
             return _Linear.apply(x, weight, bias)
         # MKL takes twice as long when the rows of the weight, as stored, are very short.
         weight = weight.T.contiguous().T if inputs < min(outputs, 16) else weight.contiguous()
