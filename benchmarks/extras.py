@@ -27,7 +27,7 @@ CPU = torch.device("cpu")
 def line(name, steps):
     for step in steps.values():
         step()
-    times = measure.race(steps, CPU, seconds=1, rounds=3)
+    times = measure.race(steps, CPU, seconds=1, rounds=9)
     print(
         f"| {name} | " + ", ".join(f"{k} {t * 1e3:.1f}" for k, t in times.items()) + " |",
         flush=True,

@@ -351,7 +351,7 @@ def test_the_cache_is_bounded_in_entries_and_in_size(adapter, empty):
     layer, kept = adapter.gcn(2, 2, variant="sym"), [placed(adapter) for _ in range(200)]
     for inputs in kept:
         adapter.call(layer, *inputs)
-    # Evicting the edges of a DGL graph also frees the two entries made from them.
+    # Evicting the edges of a DGL graph also frees the entries made from them.
     assert cache.MAX_ENTRIES - 2 <= len(cache._entries) <= cache.MAX_ENTRIES
     with mock.patch.object(cache, "MAX_SIZE", 1):
         adapter.call(layer, *kept[0])

@@ -15,6 +15,7 @@ from torch.nn.utils import prune
 import gcn_ext
 from gcn_ext import dgl as ours
 from gcn_ext import reference
+from gcn_ext.kernels import prepare
 
 pytestmark = [pytest.mark.dgl, pytest.mark.filterwarnings("ignore:lambda_max is not provided")]
 NORMS = ["both", "left", "right", "none"]
@@ -281,6 +282,18 @@ def test_a_variant_works_on_a_relation_within_one_node_type():
     layer, x = ours.GraphConv(3, 2, variant="sym"), torch.randn(3, 3)
     model = builtin.HeteroGraphConv({"knows": layer, "buys": ours.GraphConv(3, 2, variant="sum")})
     close(model(graph, {"u": x, "i": x[:1]})["u"], expected(layer, x, PATH), 1e-6)
+
+
+def test_the_relations_of_a_heterograph_are_prepared_once_and_follow_changes():
+    graph = dgl.heterograph({("u", "knows", "u"): tuple(PATH), ("u", "buys", "i"): ([0], [0])})
+    layer, x = ours.GraphConv(3, 2, variant="sym"), torch.randn(3, 3)
+    with mock.patch.object(prepare, "assemble", wraps=prepare.assemble) as assemble:
+        for change in range(4):
+            if change == 3:
+                graph.add_edges([0], [2], etype="knows")
+            edges = torch.stack(graph.edges(etype="knows"))
+            close(layer(graph["knows"], x), expected(layer, x, edges), 1e-6)
+    assert assemble.call_count == 2
 
 
 def test_coarsen_keeps_the_batch():

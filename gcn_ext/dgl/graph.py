@@ -62,8 +62,18 @@ def _edges(graph: Any) -> tuple[Tensor, Tensor]:
     except dgl.DGLError:  # the graph is restricted to a compressed format
         return graph.formats("coo").edges()
     if modes.eager():
-        cache.store(("dgl", id(arrays)), (), ends, 0, [arrays])
+        # `graph[etype]` is new at every call, but has its parent's arrays and table of edge data.
+        table = graph._edge_frames[0]
+        earlier = cache.find(("dgl", id(table)))
+        if earlier is not None and _place(earlier.value) == _place(ends):
+            ends = earlier.value
+        for owner in arrays, table:
+            cache.store(("dgl", id(owner)), (), ends, 0, [owner])
     return ends
+
+
+def _place(ends: tuple[Tensor, Tensor]) -> list[object]:
+    return [(ids.data_ptr(), ids.shape, ids.dtype, ids.device) for ids in ends]
 
 
 def _read_weight(weight: Any, count: int, feat: Tensor, per_feature: bool) -> Tensor:

@@ -26,7 +26,7 @@ class Entry(NamedTuple):
     records: tuple[Record, ...]
     value: Any
     size: int
-    watchers: list[weakref.ref[Any]]
+    watchers: list[weakref.ref[Any]]  # a reference calls back only while it is itself alive
 
 
 _entries: dict[Hashable, Entry] = {}  # from least to most recently used

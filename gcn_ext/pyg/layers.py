@@ -57,9 +57,8 @@ class _Layer(LayerOptions, Passing):
 
 
 def _channels(in_channels: int, out_channels: int) -> tuple[int, int]:
-    return checks.count("in_channels", in_channels, least=-1), checks.count(
-        "out_channels", out_channels
-    )
+    inputs = checks.count("in_channels", in_channels, least=-1)
+    return inputs, checks.count("out_channels", out_channels)
 
 
 def _traceable(x: Any, edge_index: Any, lambda_max: Any = None) -> bool:
