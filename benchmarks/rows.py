@@ -149,7 +149,7 @@ class Problem:
         layers.to(**self.to)
         mode, samples = self.row.mode, itertools.cycle(self.samples)
         dropout = FeatureDropout(0.5).eval() if mode == "model" else None
-        optimiser = torch.optim.Adam(layers.parameters(), 0.01, fused=True)
+        optimiser = torch.optim.Adam(layers.parameters(), 0.01, fused=torch.__version__ >= "2.4")
         kept = None if self.fresh else [contender.prepare(self.samples[0][0])]
         sources = [*layers.parameters(), self.x, self.samples[0][0].weight]
         sources = [t for t in sources if t is not None and t.requires_grad]
