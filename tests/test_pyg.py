@@ -278,6 +278,15 @@ def test_a_hook_on_message_and_aggregate():
     agree(*layers, graph.features(3), *FORMS["CSR"](graph.edge_index, graph.weight, graph.n))
 
 
+@pytest.mark.parametrize("aggr", ["add", builtin.SumAggregation()], ids=str)
+def test_a_converted_chebyshev_layer_takes_that_hook_too(aggr):
+    layer, x, seen = builtin.ChebConv(3, 2, 3, aggr=aggr), torch.randn(3, 3), []
+    wanted = layer(x, PATH)
+    layer.register_message_and_aggregate_forward_hook(lambda *_: seen.append(None))
+    close(gcn_ext.convert(layer)(x, PATH), wanted, 1e-6)
+    assert len(seen) == 2
+
+
 def test_options_are_read_at_every_call():
     (theirs, ours), graph = twins("GCNConv", 3, 2), random_graph()
     for option, value in ("improved", True), ("add_self_loops", False), ("normalize", False):

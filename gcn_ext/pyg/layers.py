@@ -36,9 +36,6 @@ class _Layer(LayerOptions, Passing):
     def _adopt(self) -> None:
         self.activation = self.__dict__.get("activation", self._modules.get("activation"))
         self.__dict__.pop("propagate", None)  # PyG may have bound its generated one here
-        self.inspector.remove_signature(self.message_and_aggregate)
-        self.inspector.inspect_signature(self.message_and_aggregate, [0])
-        self._fused_user_args, self.fuse = ["x"], self.aggr in ("add", "sum", "mean", "min", "max")
 
     def _plain_weights(self, lins: Sequence[Any], x: Tensor) -> list[Tensor] | None:
         """The weights of `lins`, if using them directly equals calling each on `x`."""

@@ -21,6 +21,7 @@ class Passing(MessagePassing):
 
     _weight_argument: ClassVar[str]  # what `message` calls the matrix's entries
     _stock_message: ClassVar[Any]
+    fuse: bool
 
     # PyG generates a `propagate` for each class, for TorchScript. A subclass then takes its
     # parent's generated one for the general one, and explainers' masks are silently ignored.
@@ -30,7 +31,7 @@ class Passing(MessagePassing):
         pass
 
     def message_and_aggregate(self, adj_t: Tensor, x: Tensor) -> Tensor:
-        return spmm(adj_t, x, reduce=self.aggr if self.fuse else "sum")
+        return spmm(adj_t, x, reduce="sum" if self._sums() else self.aggr)
 
     def explain_message(self, inputs: Tensor, dim_size: int, entry_mask: Any = None) -> Tensor:
         if entry_mask is None:  # a subclass's own `forward` has called `propagate`
@@ -118,6 +119,10 @@ class Passing(MessagePassing):
 
     def _by_matrix(self, matrix: Matrix) -> Propagate:
         """PyG's `propagate`, over a sparse matrix."""
+        if not self.fuse:  # as in a converted `ChebConv`, which had no such method when it was made
+            self.inspector.remove_signature(self.message_and_aggregate)
+            self.inspector.inspect_signature(self.message_and_aggregate, [0])
+            self._fused_user_args, self.fuse = ["x"], True
         shape, entries = (matrix.graph.num_dst, matrix.graph.num_src), matrix.entries()
         adj_t = torch.sparse_coo_tensor(
             torch.stack(matrix.indices()), entries, shape, check_invariants=False
