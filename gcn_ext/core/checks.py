@@ -14,7 +14,7 @@ from gcn_ext.core import modes
 MAX_SIZE = 2**31 - 1
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-FEATURE_LAYOUTS = (torch.strided, torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+_SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
 def describe(value: object) -> str:
@@ -81,12 +81,15 @@ def features(name: str, x: Any, dim: int | None = None) -> None:
         )
     if dim is not None and x.dim() != dim:
         raise ValueError(f"`{name}` must have {dim} dimensions, but got {describe(x)}.")
-    if x.layout != torch.strided and (
-        x.layout not in FEATURE_LAYOUTS or x.dim() != 2 or x.dense_dim()
-    ):
+    if x.layout != torch.strided:
+        sparse_matrix(name, x, fix=".to_dense()")
+
+
+def sparse_matrix(name: str, value: Tensor, fix: str) -> None:
+    if value.layout not in _SPARSE or value.dim() != 2 or value.dense_dim():
         raise ValueError(
             f"Sparse `{name}` must be a COO, CSR or CSC matrix of scalars, but got "
-            f"{describe(x)}. Pass `{name}.to_dense()`."
+            f"{describe(value)}. Pass `{name}{fix}`."
         )
 
 

@@ -51,7 +51,7 @@ def _coarsen(given: GraphInput, x: Tensor, how: str) -> Coarse:
     weight = (torch.ones_like(src) if given.weight is None else given.weight).to(wide(x.dtype))
     if modes.readable():
         checks.finite("edge_weight", weight)
-    batch = src.new_zeros(n) if graph.batch is None else graph.batch
+    batch = graph.owners()
 
     nodes = torch.arange(n, device=src.device)
     first = torch.minimum(nodes, _match(src, dst, weight.detach(), batch))

@@ -49,11 +49,7 @@ class GraphInput(NamedTuple):
 
 def read_sparse(matrix: Tensor, name: str) -> GraphInput:
     """Read a `torch.sparse` matrix as [dst, src]."""
-    if matrix.layout not in checks.FEATURE_LAYOUTS or matrix.dim() != 2 or matrix.dense_dim():
-        raise ValueError(
-            f"Sparse `{name}` must be a COO, CSR or CSC matrix of scalars, but got "
-            f"{checks.describe(matrix)}. Pass `{name}.to_dense().to_sparse()`."
-        )
+    checks.sparse_matrix(name, matrix, fix=".to_dense().to_sparse()")
     form: Form
     index: tuple[Tensor, ...]
     if matrix.layout == torch.sparse_csr:
@@ -136,6 +132,12 @@ class Graph:
             self.num_graphs = count_graphs(self.batch) if self.readable else self.num_dst
         self._split: tuple[Edges, Edges | None] | None = None
         self._unreached: bool | None = None
+
+    def owners(self) -> Tensor:
+        """The graph of each node. Without a batch, that is graph 0."""
+        if self.batch is None:
+            return self.edges.dst.new_zeros(self.num_dst, dtype=torch.long)
+        return self.batch
 
     def split(self) -> tuple[Edges, Edges | None]:
         """The edges between two nodes, and the self-loops if there may be any."""

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gcn_ext.core import checks, modes
 from gcn_ext.core.eigen import spectral_radii
-from gcn_ext.core.graph import Graph, Matrix, sum_by
+from gcn_ext.core.graph import Matrix, sum_by
 from gcn_ext.core.variants import Convention
 
 LambdaMax = float | Sequence[float] | Tensor | Literal["exact"] | None
@@ -82,7 +82,7 @@ def _per_node(
 ) -> Tensor:
     """The λ of each node's graph."""
     graph, entries = laplacian.graph, laplacian.entries()
-    node_owner, size = _owners(graph), graph.num_graphs
+    node_owner, size = graph.owners(), graph.num_graphs
     owner = node_owner.index_select(0, laplacian.indices()[0])
     if lambda_max is None:
         first = 0 if rule.peak else laplacian.values.size(0)
@@ -114,21 +114,13 @@ def _per_node(
     return value.masked_fill(~good, math.nan).index_select(0, node_owner)
 
 
-def _owners(graph: Graph) -> Tensor:
-    return (
-        graph.edges.dst.new_zeros(graph.num_dst, dtype=torch.long)
-        if graph.batch is None
-        else graph.batch
-    )
-
-
 def spectral_radius(laplacian: Matrix, solve: Solver = spectral_radii) -> Tensor:
     """The spectral radius of each graph's part of `laplacian`, with a first-order gradient."""
     modes.refuse_trace("`lambda_max='exact'`", "Pass `gcn_ext.lambda_max(...)` as an input.")
     graph, entries = laplacian.graph, laplacian.entries()
     gradient = entries.requires_grad or modes.transformed()
     rows, columns = laplacian.indices()
-    return _Radius.apply(entries, rows, columns, _owners(graph), graph.num_graphs, gradient, solve)[
+    return _Radius.apply(entries, rows, columns, graph.owners(), graph.num_graphs, gradient, solve)[
         0
     ]
 
