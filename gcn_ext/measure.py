@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import random
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -28,12 +29,16 @@ def once(step: Step, device: torch.device) -> float:
 def race(
     steps: Mapping[str, Step], device: torch.device, seconds: float, rounds: int
 ) -> dict[str, float]:
-    """Each step's median seconds. They take short turns, so a busy moment slows all alike."""
+    """Each step's median seconds.
+
+    They take short turns, so a busy moment slows all alike. The order is shuffled, since a step is
+    also slowed by what the one before it leaves behind, such as another library's spinning threads.
+    """
     samples: dict[str, list[float]] = {name: [] for name in steps}
-    deadline = time.perf_counter() + seconds
+    deadline, draw = time.perf_counter() + seconds, random.Random(0)
     while rounds > 0 or time.perf_counter() < deadline:
         rounds -= 1
-        for name, step in steps.items():
+        for name, step in draw.sample(list(steps.items()), len(steps)):
             # A turn's first step pays for the caches and memory that the one before it used.
             if (first := once(step, device)) > _SLOW:
                 samples[name].append(first)
