@@ -21,8 +21,10 @@ _ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 _ONEDNN_FROM = 2**25  # multiplications
+_ONEDNN_ROWS = 2**16  # MKL is slow on narrow rows, however few multiplications they take
 _DILATION = 2  # changes nothing in a 1×1 kernel, but makes torch choose oneDNN on one thread too
 _BATCH = 16
+_ROUND = 128  # rows; mini-batches of about one size then share their generated code
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -31,8 +33,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return out if bias is None else out + bias
     if x.is_cpu and x.dtype in (torch.float32, torch.float64) and modes.eager():
         outputs, inputs = weight.shape
-        large = x.dtype == torch.float32 and x.numel() * outputs >= _ONEDNN_FROM
-        if large and _ONEDNN and not modes.autocasting():
+        large = x.numel() * outputs >= _ONEDNN_FROM or x.numel() > _ONEDNN_ROWS * inputs
+        if large and _ONEDNN and x.dtype == torch.float32 and not modes.autocasting():
             return _Linear.apply(x, weight, bias)
         # MKL takes twice as long when the rows of the weight, as stored, are very short.
         weight = weight.T.contiguous().T if inputs < min(outputs, 16) else weight.contiguous()
@@ -75,12 +77,15 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     """`grad.T @ x`. As a batch of images, the threads share out the rows and read each once."""
-    even = len(x) // _BATCH * _BATCH
-    out = grad[even:].T @ x[even:]
-    if even:
-        images = _images(x[:even], _BATCH), (*out.shape, 1, 1), _images(grad[:even], _BATCH)
-        out += conv2d_weight(*images, dilation=_DILATION).flatten(1)
-    return out
+    (count, inputs), outputs = x.shape, grad.size(1)
+    if count < _ROUND:
+        return grad.T @ x
+    if inputs > outputs:  # oneDNN is faster with the wide side as its output
+        return _weight_gradient(grad, x).T
+    even = count // _ROUND * _ROUND
+    images = _images(x[:even], _BATCH), (outputs, inputs, 1, 1), _images(grad[:even], _BATCH)
+    out = conv2d_weight(*images, dilation=_DILATION).flatten(1)
+    return out.addmm_(grad[even:].T, x[even:])
 
 
 class _Linear(torch.autograd.Function):
