@@ -2,6 +2,8 @@
 
 import copy
 import importlib
+import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from adapters import close, expected
 from strategies import random_graph, undirected
 
 import gcn_ext
+from gcn_ext import measure
 
 
 class Net(torch.nn.Module):
@@ -95,3 +98,12 @@ def test_compare_reports_and_leaves_everything_as_it_was(adapter, inputs):
     assert max(report.max_abs_diff, report.max_grad_diff) < 1e-9
     assert min(report.speedup, report.peak_bytes, report.builtin_peak_bytes) > 0
     assert f"{report.speedup:.1f}x" in str(report)
+
+
+def test_no_contender_in_a_race_always_follows_the_same_one():
+    calls = []
+    steps = {name: lambda name=name: calls.append(name) for name in "abc"}
+    with mock.patch.object(measure, "_TURN", 0):
+        times = measure.race(steps, torch.device("cpu"), seconds=0, rounds=20)
+    assert list(times) == list("abc")
+    assert set(itertools.pairwise(calls)) >= set(itertools.permutations("abc", 2))

@@ -224,6 +224,13 @@ def test_a_model_on_full_blocks_gives_the_full_result(variant):
     same_function(out, model(whole, x, graph.weight)[seeds], [x, *model.parameters()])
 
 
+def test_per_feature_weights_on_a_block_scale_the_narrow_side():
+    block = dgl.create_block((torch.arange(40), torch.arange(40) % 2))
+    x, weight = torch.randn(40, 8).double(), torch.rand(40, 4).double()
+    theirs, mine = twins("GraphConv", 8, 4)
+    close(mine(block, x, edge_weight=weight), theirs(block, x, edge_weight=weight))
+
+
 def test_what_blocks_and_bipartite_graphs_refuse():
     block, x = dgl.create_block(([0, 1, 2], [0, 1, 1])), torch.randn(3, 2)
     bipartite = dgl.heterograph({("a", "to", "b"): tuple(PATH)})

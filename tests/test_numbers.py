@@ -1,10 +1,11 @@
 """Extreme but legal numbers, and sizes at which other code takes over."""
 
+import importlib
 from unittest import mock
 
 import pytest
 import torch
-from adapters import close, expected, same_function
+from adapters import close, expected, parameters, same_function
 from strategies import LAPLACIANS, VARIANTS, random_graph, star, undirected
 
 import gcn_ext
@@ -153,7 +154,7 @@ def test_equal_inputs_give_equal_bits_on_the_cpu(fused):
         assert torch.equal(fused.call(layer, x, edges, weight), runs[0][0])
 
 
-@pytest.mark.parametrize("nodes", [7, 50])
+@pytest.mark.parametrize("nodes", [7, 128, 300])
 @pytest.mark.parametrize("width", [(5, 3), (3, 3), (3, 5)])
 def test_the_means_for_large_inputs(adapter, nodes, width):
     """Convolutions for dense products and results made in pieces, with their thresholds lowered."""
@@ -184,6 +185,34 @@ def test_a_really_large_input_equals_the_per_edge_route(adapter):
     x = torch.randn(70_000, 128, requires_grad=True)
     wanted = adapter._replace(route="per_edge")(layer, x, *graph[1:])
     same_function(adapter(layer, x, *graph[1:]), wanted, [x, *layer.parameters()], 1e-4)
+
+
+@pytest.mark.parametrize("width", [(32, 16), (16, 32)])
+@pytest.mark.parametrize("sizes", [(200, 10), (10, 200)])
+def test_between_two_sets_of_nodes_the_smaller_is_transformed(fused, width, sizes):
+    src, dst = (torch.arange(200, device=fused.device) % size for size in sizes)
+    layer = fused.gcn(*width, variant="sum")
+    x, x_dst = (torch.randn(n, width[0], dtype=torch.float64, device=fused.device) for n in sizes)
+    weight = torch.rand(200, dtype=torch.float64, device=fused.device, requires_grad=True)
+    graph = torch.stack([src, dst])
+    if fused.name == "dgl":
+        graph = importlib.import_module("dgl").create_block((src, dst), *sizes)
+    with mock.patch.object(dense.F, "linear", wraps=dense.F.linear) as linear:
+        out = fused.call(layer, (x.requires_grad_(), x_dst), graph, weight)
+    assert [len(call.args[0]) for call in linear.call_args_list] == [10]
+
+    matrix = weight.new_zeros(sizes[::-1]).index_put((dst, src), weight, accumulate=True)
+    weights, bias = parameters(layer)
+    wanted = (matrix @ x).cpu() @ weights[0] + bias
+    same_function(out, wanted, [x, weight, *layer.parameters()])
+
+
+def test_mini_batches_of_about_one_size_share_a_weight_gradient_kernel():
+    with mock.patch.object(dense, "conv2d_weight", wraps=dense.conv2d_weight) as kernel:
+        for rows in range(1030, 1130, 9):
+            x, grad = torch.randn(rows, 5), torch.randn(rows, 3)
+            close(dense._weight_gradient(x, grad), grad.T @ x, 1e-5)
+    assert len({call.args[0].shape for call in kernel.call_args_list}) == 1
 
 
 @pytest.mark.parametrize("learnable", [False, True])

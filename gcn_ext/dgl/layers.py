@@ -125,7 +125,8 @@ class GraphConv(LayerOptions, builtin.GraphConv):
                     "Pass `dgl.add_self_loop(graph)`, or construct the layer with "
                     "`variant='sym'` or `allow_zero_in_degree=True`."
                 )
-        return finish(filters.gcn(propagate, linear, feat, weight, bias), feat, self._activation)
+        out = filters.gcn(propagate, linear, feat, weight, bias, routes.surplus(given, feat))
+        return finish(out, feat, self._activation)
 
     def _weight(self, external: Any, feat: Tensor) -> Tensor | None:
         """The weight for this call, as [out, in]."""

@@ -20,8 +20,8 @@ class BagLayout:
         row, count = rows.numpy(), rows.size(0)
         self.order: Tensor | None = None
         if (row[1:] >= row[:-1]).all():  # as a sampler's blocks and sparse features come
-            pointers = row.searchsorted(np.arange(shape[0] + 1, dtype=np.int32))
-            self.pointers, self.columns = torch.from_numpy(pointers).int(), columns
+            self.pointers = torch._convert_indices_from_coo_to_csr(rows, shape[0], out_int32=True)
+            self.columns = columns
             return
         parts = [np.empty(size, np.int32) for size in (shape[0] + 1, count, count)]
         coo_tocsr(*shape, count, row, columns.numpy(), np.arange(count, dtype=np.int32), *parts)

@@ -25,8 +25,7 @@ def propagator(
 ) -> tuple[Graph | None, Propagate]:
     """The product with the matrix of `recipe`, by the fastest route that is right for this call."""
     given = _needed(given, recipe)
-    scalar = given.weight is None or given.weight.dim() == 1
-    if scalar and readable(x) and not modes.transformed() and (x.is_cpu or x.is_cuda):
+    if _fused(given, x):
         on_framework = uses_framework(x)
         graph, operator = prepare(given, recipe, on_device=on_framework)
         return graph, Product(operator, framework if on_framework else cpu.KERNEL).apply
@@ -34,6 +33,13 @@ def propagator(
         return None, compiled.propagator(given, recipe)
     matrix = per_edge_matrix(given, recipe, x)
     return matrix.graph, matrix.pass_messages
+
+
+def surplus(given: GraphInput, x: Tensor) -> float:
+    """Sources less destinations, per edge. Off the fused route it is 0, to keep messages narrow."""
+    if not _fused(given, x):
+        return 0
+    return (given.num_src - given.num_dst) / max(given.ids[-1].size(-1), 1)
 
 
 def per_edge_matrix(given: GraphInput, recipe: Recipe, x: Tensor, padded: bool = True) -> Matrix:
@@ -46,6 +52,11 @@ def per_edge_matrix(given: GraphInput, recipe: Recipe, x: Tensor, padded: bool =
         return assemble(Graph(given, padded=padded), given.weight, recipe, check)
     given.check()
     return assemble(Graph(given), given.weight, recipe, check, cached_solver(given, recipe))
+
+
+def _fused(given: GraphInput, x: Tensor) -> bool:
+    scalar = given.weight is None or given.weight.dim() == 1
+    return scalar and readable(x) and not modes.transformed() and (x.is_cpu or x.is_cuda)
 
 
 def _needed(given: GraphInput, recipe: Recipe) -> GraphInput:

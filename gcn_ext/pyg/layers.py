@@ -15,6 +15,7 @@ from gcn_ext.core.spectrum import LambdaMax, read_lambda
 from gcn_ext.core.temporal import TemporalBase
 from gcn_ext.core.variants import CONVENTIONS, LAPLACIANS, VARIANTS
 from gcn_ext.kernels.dense import linear
+from gcn_ext.kernels.routes import surplus
 from gcn_ext.pyg.graph import form_of, read_graph
 from gcn_ext.pyg.passing import Passing
 
@@ -185,7 +186,7 @@ class GCNConv(_Layer, builtin.GCNConv):
         weights = self._plain_weights([lin], x)
         propagate, commutes = self._propagator(given, recipe, x)
         if weights is not None and commutes:
-            out = filters.gcn(propagate, linear, nodes, weights[0], self.bias)
+            out = filters.gcn(propagate, linear, nodes, weights[0], self.bias, surplus(given, x))
         else:
             out = filters.gcn(propagate, linear, self._nodes_first(lin(x)), None, self.bias)
         return finish(self._nodes_back(out), x, self.activation)

@@ -89,9 +89,8 @@ class Passing(MessagePassing):
             return self._by_messages(routes.per_edge_matrix(given, recipe, x, padded=False)), False
         if self._needs_matrix():
             return self._by_matrix(routes.per_edge_matrix(given, recipe, x)), False
-        return routes.propagator(given, recipe, x, Kernel(CsrLayout, self.message_and_aggregate))[
-            1
-        ], True
+        kernel = Kernel(CsrLayout, self.message_and_aggregate)
+        return routes.propagator(given, recipe, x, kernel)[1], True
 
     def _by_messages(self, matrix: Matrix) -> Propagate:
         """PyG's `propagate`, over the built-in's edges: those between two nodes, then the loops."""
