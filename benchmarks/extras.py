@@ -1,9 +1,10 @@
-"""Time what lies outside the main table: exact λ, coarsening, `convert`, compilation and growth.
+"""Time what lies outside the main table: exact λ, coarsening, compilation, growth and more.
 
 GCN_EXT_DATA=data python benchmarks/extras.py
 """
 
 import copy
+import itertools
 import statistics
 import subprocess
 import sys
@@ -123,6 +124,29 @@ def growth(nodes):
     line(f"GCN 64→64, {nodes:,} nodes of mean degree 14 (first peak {peak:.0f} MB)", steps)
 
 
+def unseen_sizes(nodes, width):
+    """Mini-batches that never repeat a size, so that no kernel made for one serves another."""
+    index, sizes = graphs.skewed(nodes, 8 * nodes).index, itertools.count(nodes)
+    x = torch.randn(2 * nodes, width)
+
+    def step(contender):
+        layers = [contender.layer(width, width) for _ in range(3)]
+
+        def run():
+            out = x[: next(sizes)]
+            prepared = contender.prepare(graphs.whole(index, len(out)))
+            for layer in layers:
+                out = contender.call(layer, out, prepared).relu()
+            out.sum().backward()
+
+        return run
+
+    found = contenders.gcn(fresh=True)
+    names = "gcn_ext.pyg", "gcn_ext.dgl", "DGL", "PyG normalised once"
+    label = f"three GCN layers of {width}, a new size at each step, from {nodes:,} nodes"
+    line(label, {name: step(found[name]) for name in names})
+
+
 def large_time_series():
     edges, x = graphs.skewed(100_000, 600_000), torch.randn(2, 100_000, 8, 12, requires_grad=True)
     graph = dgl.graph(tuple(edges.index), num_nodes=100_000)
@@ -152,8 +176,10 @@ def main():
             "medium" if task is compiled else "large",
             rows.medium() if task is compiled else rows.large(),
         )
-    for nodes in 20_000, 200_000:
+    for nodes in 20_000, 200_000, 2_000_000:
         growth(nodes)
+    for nodes, width in (9_000, 64), (30_000, 128):
+        unseen_sizes(nodes, width)
     large_time_series()
     models = [pyg.GCN(64, 64, 10) for _ in range(9)]
     seconds = [measure.once(lambda m=m: gcn_ext.convert(m), CPU) for m in models]

@@ -78,7 +78,11 @@ def cora_dropped():
     return [whole(dropout_edge(index, 0.2, force_undirected=True)[0], n) for _ in range(FRESH)]
 
 
-def sample_blocks(graph, layers, seeds=512, fanout=10):
+def skewed_batches(nodes, edges):
+    return [skewed(nodes + i, edges) for i in range(FRESH)]
+
+
+def sample_blocks(graph, layers, seeds, fanout):
     """One block per layer, input first. Each node draws its neighbours with replacement."""
     src, dst = graph.index
     degree = src.bincount(minlength=graph.num_src)
@@ -95,11 +99,11 @@ def sample_blocks(graph, layers, seeds=512, fanout=10):
     return blocks
 
 
-def tolokers_blocks():
-    return [sample_blocks(tolokers(), 3) for _ in range(FRESH)]
+def tolokers_blocks(layers=3, seeds=512, fanout=10):
+    return [sample_blocks(tolokers(), layers, seeds, fanout) for _ in range(FRESH)]
 
 
 def tolokers_subgraphs():
     """A Chebyshev layer walks several hops, so it takes the sampled edges as one subgraph."""
-    blocks = [sample_blocks(tolokers(), 2)[0] for _ in range(FRESH)]
+    blocks = [sample[0] for sample in tolokers_blocks(layers=2)]
     return [whole(to_undirected(b.index, num_nodes=b.num_src), b.num_src) for b in blocks]

@@ -3,6 +3,7 @@
 import itertools
 import random
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import contenders
@@ -33,6 +34,10 @@ def gcn(name, graph, *widths, x_grad=True, mode="train", **options):
 def cheb(name, graph, k, *widths, x_grad=True):
     label = f"{name}, Chebyshev K={k} {'→'.join(map(str, widths))}"
     return Row(label, graph, lambda: contenders.chebyshev(k), widths, k, x_grad)
+
+
+def blocks(name, graph, *widths):
+    return gcn(name, graph, *widths, x_grad=False)._replace(contenders=contenders.gcn_on_blocks)
 
 
 def temporal(name, graph, k, *widths):
@@ -79,9 +84,7 @@ ROWS = [
     cheb("fresh PROTEINS", graphs.proteins, 3, 3, 64, 64, x_grad=False),
     gcn("fresh Cora", graphs.cora_dropped, 1433, 64, 64, 7, x_grad=False, fresh=True),
     cheb("fresh Cora", graphs.cora_dropped, 3, 1433, 16, 7, x_grad=False),
-    gcn("fresh tolokers blocks", graphs.tolokers_blocks, 10, 64, 64, 2, x_grad=False)._replace(
-        contenders=contenders.gcn_on_blocks
-    ),
+    blocks("fresh tolokers blocks", graphs.tolokers_blocks, 10, 64, 64, 2),
     cheb("fresh tolokers subgraphs", graphs.tolokers_subgraphs, 3, 10, 64, 2, x_grad=False),
     temporal("los_loop", los_loop, 3, 32, 32),
     # DGL's own normalisation cannot scale sparse features, so it gets weights made beforehand.
@@ -98,15 +101,24 @@ ROWS = [
 ]
 
 
-def drawn(seed, count=12):
+def drawn(seed):
     """Rows of random size, degree, width and K, to show what holds away from the rows above."""
     draw = random.Random(seed)
-    for _ in range(count):
+    for _ in range(12):
         nodes = int(10 ** draw.uniform(2, 5))
         edges = min(int(nodes * 10 ** draw.uniform(0.3, 1.8)), 1_500_000)
         widths, k = [int(2 ** draw.uniform(2, 8)) for _ in range(2)], draw.randint(2, 5)
-        where = f"{nodes} nodes, {edges} edges", lambda n=nodes, e=edges: graphs.skewed(n, e)
+        where = f"{nodes} nodes, {edges} edges", partial(graphs.skewed, nodes, edges)
         yield gcn(*where, *widths) if draw.random() < 0.5 else cheb(*where, k, *widths)
+    for _ in range(2):  # mini-batches, through two layers
+        nodes, widths = int(10 ** draw.uniform(2, 4)), [int(2 ** draw.uniform(2, 8)) for _ in "abc"]
+        edges, k = int(nodes * 10 ** draw.uniform(0.3, 1.3)), draw.randint(2, 5)
+        where = f"fresh {nodes} nodes, {edges} edges", partial(graphs.skewed_batches, nodes, edges)
+        yield gcn(*where, *widths, x_grad=False, fresh=True)
+        yield cheb(*where, k, *widths, x_grad=False)
+        seeds, fanout = int(2 ** draw.uniform(5, 10)), draw.randint(5, 25)
+        name = f"fresh blocks, {seeds} seeds, fan-out {fanout}"
+        yield blocks(name, partial(graphs.tolokers_blocks, 2, seeds, fanout), *widths)
 
 
 class Problem:
