@@ -83,7 +83,7 @@ def assemble(
     rule, exact = CONVENTIONS[recipe.convention], isinstance(recipe.lambda_max, str)
     weighted = weight is not None
     if weight is None:
-        weight = graph.edges.src.new_ones((), dtype=recipe.dtype).expand_as(graph.edges.src)
+        weight = torch.ones_like(graph.edges.src, dtype=recipe.dtype)
     weight = weight.to(recipe.dtype)
     degree = None if recipe.degree is None else recipe.degree.to(recipe.dtype)
     if check and weighted:
