@@ -4,7 +4,7 @@ GCN_EXT_DATA=data python benchmarks/extras.py
 """
 
 import copy
-import itertools
+import random
 import statistics
 import subprocess
 import sys
@@ -125,8 +125,9 @@ def growth(nodes):
 
 
 def unseen_sizes(nodes, width):
-    """Mini-batches that never repeat a size, so that no kernel made for one serves another."""
-    index, sizes = graphs.skewed(nodes, 8 * nodes).index, itertools.count(nodes)
+    """Mini-batches that never repeat a size, which oneDNN has to generate new code for."""
+    index = graphs.skewed(nodes, 8 * nodes).index
+    sizes = iter(random.Random(0).sample(range(nodes, nodes + 2000), 2000))
     x = torch.randn(2 * nodes, width)
 
     def step(contender):
@@ -142,9 +143,11 @@ def unseen_sizes(nodes, width):
         return run
 
     found = contenders.gcn(fresh=True)
-    names = "gcn_ext.pyg", "gcn_ext.dgl", "DGL", "PyG normalised once"
     label = f"three GCN layers of {width}, a new size at each step, from {nodes:,} nodes"
-    line(label, {name: step(found[name]) for name in names})
+    line(
+        label,
+        {name: step(contender) for name, contender in found.items() if not contender.compiled},
+    )
 
 
 def large_time_series():

@@ -154,7 +154,7 @@ def test_equal_inputs_give_equal_bits_on_the_cpu(fused):
         assert torch.equal(fused.call(layer, x, edges, weight), runs[0][0])
 
 
-@pytest.mark.parametrize("nodes", [7, 128, 300])
+@pytest.mark.parametrize("nodes", [7, 128, 1200])
 @pytest.mark.parametrize("width", [(5, 3), (3, 3), (3, 5)])
 def test_the_means_for_large_inputs(adapter, nodes, width):
     """Convolutions for dense products and results made in pieces, with their thresholds lowered."""
@@ -187,9 +187,17 @@ def test_a_really_large_input_equals_the_per_edge_route(adapter):
     same_function(adapter(layer, x, *graph[1:]), wanted, [x, *layer.parameters()], 1e-4)
 
 
-@pytest.mark.parametrize("width", [(32, 16), (16, 32)])
-@pytest.mark.parametrize("sizes", [(200, 10), (10, 200)])
-def test_between_two_sets_of_nodes_the_smaller_is_transformed(fused, width, sizes):
+@pytest.mark.parametrize(
+    ("sizes", "width", "transformed"),
+    [
+        ((200, 10), (32, 16), 10),
+        ((200, 10), (16, 32), 10),
+        ((20, 12), (1433, 16), 20),  # too few surplus sources to repay such wide messages
+        ((10, 200), (32, 16), 10),
+        ((10, 200), (16, 16), 200),  # transforming first would put float16's sums out of range
+    ],
+)
+def test_the_side_on_which_a_block_propagates(fused, sizes, width, transformed):
     src, dst = (torch.arange(200, device=fused.device) % size for size in sizes)
     layer = fused.gcn(*width, variant="sum")
     x, x_dst = (torch.randn(n, width[0], dtype=torch.float64, device=fused.device) for n in sizes)
@@ -199,12 +207,40 @@ def test_between_two_sets_of_nodes_the_smaller_is_transformed(fused, width, size
         graph = importlib.import_module("dgl").create_block((src, dst), *sizes)
     with mock.patch.object(dense.F, "linear", wraps=dense.F.linear) as linear:
         out = fused.call(layer, (x.requires_grad_(), x_dst), graph, weight)
-    assert [len(call.args[0]) for call in linear.call_args_list] == [10]
+    assert [len(call.args[0]) for call in linear.call_args_list] == [transformed]
 
     matrix = weight.new_zeros(sizes[::-1]).index_put((dst, src), weight, accumulate=True)
     weights, bias = parameters(layer)
     wanted = (matrix @ x).cpu() @ weights[0] + bias
     same_function(out, wanted, [x, weight, *layer.parameters()])
+
+
+@pytest.mark.parametrize("width", [(5, 2), (4, 4), (3, 20), (20, 17), (4, 1), (1, 4)])
+@pytest.mark.parametrize("kind", ["gcn", "cheb", "temporal", "sparse features"])
+@pytest.mark.parametrize("onednn", [False, True])
+def test_gradients_are_laid_out_like_their_parameters(adapter, width, kind, onednn):
+    x = torch.randn((2, 300, width[0], 3) if kind == "temporal" else (300, width[0]))
+    if kind == "temporal":
+        layer = adapter.ready(adapter.module.TemporalChebConv(*width, 3, lambda_max=2), x.dtype)
+    else:
+        layer = adapter.cheb(*width, 3, x.dtype) if kind == "cheb" else adapter.gcn(*width, x.dtype)
+    x = x.to_sparse() if kind == "sparse features" else x
+    with mock.patch.multiple(dense, _ONEDNN=onednn, _ONEDNN_FROM=1):
+        out = adapter(layer, x, random_graph(300, 400).edge_index)
+    loss, weights = out.square().sum(), list(layer.parameters())
+    loss.backward(retain_graph=True)
+    assert all(w.grad.stride() == w.stride() for w in weights)  # or DistributedDataParallel warns
+    for create_graph in False, True:
+        grads = torch.autograd.grad(loss, weights, retain_graph=True, create_graph=create_graph)
+        for grad, weight in zip(grads, weights):
+            close(grad.view(-1), weight.grad.view(-1), 1e-5)
+
+
+def test_half_precision_chebyshev_weight_gradients_use_the_whole_range(adapter):
+    layer, x = adapter.cheb(2, 2, 3, torch.float16), torch.ones(2, 2, dtype=torch.float16)
+    out = adapter(layer, x, torch.tensor([[0, 1], [1, 0]]))  # every T_k x is ±x
+    out.backward(torch.full_like(out, 20_000))
+    assert all((p.grad.abs() == 40_000).all() for p in layer.parameters())
 
 
 def test_mini_batches_of_about_one_size_share_a_weight_gradient_kernel():

@@ -2,7 +2,7 @@
 
 `propagate(x)` multiplies nodes-first features by the graph's matrix, and gives a new tensor in at
 least float32. `linear(x, weight, bias)` is `x @ weight.T + bias`. The two commute, so each filter
-propagates on the side of its weight that takes fewer multiplications.
+propagates on the cheaper side of its weight, which is usually the narrower.
 """
 
 from collections.abc import Callable, Sequence
@@ -24,7 +24,7 @@ def gcn(
     bias: Tensor | None,
     surplus: float = 0,
 ) -> Tensor:
-    """M X W + b. `surplus` is M's columns less its rows, per entry."""
+    """M X W + b. `surplus` is how many more columns than rows M has, per entry."""
     if weight is None:
         return _add(propagate(x.to_dense()), bias)
     if _transform_first(x, weight, surplus):
@@ -39,19 +39,13 @@ def chebyshev(
     count = len(weights)
     if count == 1:
         return linear(x, weights[0], bias)
-    # The recurrence's last step is taken on the weights, which are far smaller than the terms. So
-    # the last term below is L̃ T_{K-2} X.
-    weights = list(weights)
-    if count > 2:
-        weights[-3], weights[-1] = weights[-3] - weights[-1], 2 * weights[-1]
     if _transform_first(x, weights[0]):
-        *parts, last = linear(x, torch.cat(weights), None).chunk(count, -1)
-        parts[-1] = _add(propagate(last), parts[-1])
+        parts = linear(x, torch.cat(list(weights)), None).chunk(count, -1)
         return _add(_clenshaw(propagate, parts), bias)
-    terms = chebyshev_terms(propagate, x, count - 1)
-    terms.append(propagate(terms[-1]))
+    terms = chebyshev_terms(propagate, x, count)
     if x.size(-1) < weights[0].size(0):  # one copy of narrow terms beats sums of wide products
-        return _mix(linear, torch.cat(terms, -1), torch.cat(weights, 1), bias)
+        joined = torch.cat([contiguous_grad(weight) for weight in weights], 1)
+        return _mix(linear, torch.cat(terms, -1), joined, bias)
     out = linear(x, weights[0], bias)
     for term, weight in zip(terms[1:], weights[1:]):
         out = _add(out, _mix(linear, term, weight, None))
@@ -69,16 +63,23 @@ def chebyshev_terms(propagate: Propagate, x: Tensor, count: int) -> list[Tensor]
 def _clenshaw(propagate: Propagate, parts: Sequence[Tensor]) -> Tensor:
     """Σ_k T_k(L̃) parts[k], by running the recurrence from the last term back to the first."""
     current, previous = parts[-1], None
-    for k in reversed(range(len(parts) - 1)):
-        step = propagate(current).mul_(2) if k else propagate(current)
-        current, previous = _add(_add(step, parts[k]), previous, -1), current
-    return current
+    for part in reversed(parts[1:-1]):
+        current, previous = _add(_add(propagate(current).mul_(2), part), previous, -1), current
+    return _add(_add(propagate(current), parts[0]), previous, -1)
 
 
 def total(parts: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
     """The sum of `parts`, none of which is changed."""
     first, *rest = [part for part in parts if part is not None]
     return sum(rest, first.to(dtype))
+
+
+def contiguous_grad(tensor: Tensor) -> Tensor:
+    """`tensor`, through a flat view that makes its gradient contiguous.
+
+    Callers of `torch.autograd.grad` expect to `view` a weight's gradient, as with the built-ins.
+    """
+    return tensor.flatten().view_as(tensor)
 
 
 def _mix(linear: Linear, sums: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -90,10 +91,10 @@ def _mix(linear: Linear, sums: Tensor, weight: Tensor, bias: Tensor | None) -> T
 
 
 def _transform_first(x: Tensor, weight: Tensor, surplus: float = 0) -> bool:
-    """That narrows each message, but on a block it also transforms rows that get no output."""
+    """Whether narrower messages save more than it costs to transform a block's surplus sources."""
     outputs, inputs = weight.shape
-    # A training step has two sparse products and three dense ones.
-    return x.layout != torch.strided or 2 * (inputs - outputs) > 3 * surplus * inputs * outputs
+    # In dense multiplications, a sparse one costs about 4, and reading a feature about 8.
+    return x.layout != torch.strided or 4 * (inputs - outputs) > surplus * inputs * (outputs + 8)
 
 
 def _add(out: Tensor, term: Tensor | None, sign: int = 1) -> Tensor:

@@ -59,7 +59,7 @@ class TemporalBase(LayerOptions):
         self._initialise()
 
     def _weights_and_bias(self) -> tuple[Sequence[Tensor], Tensor | None]:
-        return self.weight.mT.unbind(), self.bias
+        return filters.contiguous_grad(self.weight).mT.unbind(), self.bias
 
     def _by_node(self, name: str, x: Tensor) -> Tensor:
         """`x` as [nodes, batch, time, in], so that one sparse product covers batch and time."""
@@ -75,8 +75,9 @@ class TemporalBase(LayerOptions):
 
     def _filter(self, propagate: filters.Propagate, linear: filters.Linear, x: Tensor) -> Tensor:
         out = filters.chebyshev(propagate, linear, x, *self._weights_and_bias())
-        # Through a flat view, the permuted gradient is made contiguous once, not once per term.
-        out = out.flatten().view_as(out)
+        out = filters.contiguous_grad(
+            out
+        )  # the permuted gradient is copied once, not once per term
         return finish(out.permute(1, 0, 3, 2).contiguous(), x, self.activation)
 
     def __repr__(self) -> str:

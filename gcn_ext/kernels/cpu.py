@@ -20,6 +20,7 @@ class BagLayout:
         row, count = rows.numpy(), rows.size(0)
         self.order: Tensor | None = None
         if (row[1:] >= row[:-1]).all():  # as a sampler's blocks and sparse features come
+            # The public `searchsorted` takes eight times as long.
             self.pointers = torch._convert_indices_from_coo_to_csr(rows, shape[0], out_int32=True)
             self.columns = columns
             return

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
 from gcn_ext.core import modes
+from gcn_ext.core.filters import contiguous_grad
 from gcn_ext.core.graph import Matrix, read_sparse
 from gcn_ext.core.recipe import wide
 from gcn_ext.kernels import cpu, csr
@@ -21,7 +22,6 @@ _ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 _ONEDNN_FROM = 2**25  # multiplications
-_ONEDNN_ROWS = 2**16  # MKL is slow on narrow rows, however few multiplications they take
 _DILATION = 2  # changes nothing in a 1×1 kernel, but makes torch choose oneDNN on one thread too
 _BATCH = 16
 _ROUND = 128  # rows; mini-batches of about one size then share their generated code
@@ -32,13 +32,21 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         out = _sparse_linear(x, weight)
         return out if bias is None else out + bias
     if x.is_cpu and x.dtype in (torch.float32, torch.float64) and modes.eager():
-        outputs, inputs = weight.shape
-        large = x.numel() * outputs >= _ONEDNN_FROM or x.numel() > _ONEDNN_ROWS * inputs
-        if large and _ONEDNN and x.dtype == torch.float32 and not modes.autocasting():
+        large = x.dtype == torch.float32 and x.numel() * weight.size(0) >= _ONEDNN_FROM
+        if large and _ONEDNN and not modes.autocasting():
             return _Linear.apply(x, weight, bias)
         # MKL takes twice as long when the rows of the weight, as stored, are very short.
-        weight = weight.T.contiguous().T if inputs < min(outputs, 16) else weight.contiguous()
+        outputs, inputs = weight.shape
+        if weight.stride(1) == 1:
+            if inputs < min(outputs, 16):
+                weight = _transposed(weight).T
+        elif outputs < min(inputs, 16):
+            weight = _transposed(weight.T)
     return F.linear(x, weight, bias)
+
+
+def _transposed(weight: Tensor) -> Tensor:
+    return contiguous_grad(weight).T.contiguous()
 
 
 def _sparse_linear(x: Tensor, weight: Tensor) -> Tensor:
@@ -49,9 +57,8 @@ def _sparse_linear(x: Tensor, weight: Tensor) -> Tensor:
     assert given.weight is not None
     structure = prepare_structure(given, on_device=not x.is_cpu)
     matrix = Matrix(structure.graph, structure.graph.edges, given.weight.to(wide(x.dtype)))
-    return Product(structure.operator(matrix), cpu.KERNEL if x.is_cpu else csr.KERNEL).apply(
-        weight.T
-    )
+    product = Product(structure.operator(matrix), cpu.KERNEL if x.is_cpu else csr.KERNEL)
+    return product.apply(_transposed(weight) if weight.stride() == (x.size(1), 1) else weight.T)
 
 
 def _images(rows: Tensor, count: int = 1) -> Tensor:
@@ -80,7 +87,8 @@ def _weight_gradient(x: Tensor, grad: Tensor) -> Tensor:
     (count, inputs), outputs = x.shape, grad.size(1)
     if count < _ROUND:
         return grad.T @ x
-    if inputs > outputs:  # oneDNN is faster with the wide side as its output
+    # oneDNN is faster with the wide side as its output, but only many rows repay the transpose.
+    if inputs > outputs and count > 128 * outputs:
         return _weight_gradient(grad, x).T
     even = count // _ROUND * _ROUND
     images = _images(x[:even], _BATCH), (outputs, inputs, 1, 1), _images(grad[:even], _BATCH)
@@ -103,4 +111,7 @@ class _Linear(torch.autograd.Function):
             grad_x = grad @ weight if plain else _convolve(rows.view(grad.shape), weight.T, None)
         if x is not None:
             grad_weight = rows.T @ _rows(x) if plain else _weight_gradient(_rows(x), rows)
+            # Callers expect the weight's own layout: see `contiguous_grad`.
+            if not modes.batched(grad) and grad_weight.stride() != weight.stride():
+                grad_weight = torch.empty_like(weight).copy_(grad_weight)
         return grad_x, grad_weight, rows.sum(0) if ctx.needs_input_grad[2] else None

@@ -36,10 +36,10 @@ def propagator(
 
 
 def surplus(given: GraphInput, x: Tensor) -> float:
-    """Sources less destinations, per edge. Off the fused route it is 0, to keep messages narrow."""
+    """Sources beyond the destinations, per edge. Off the fused route, 0 keeps messages narrow."""
     if not _fused(given, x):
         return 0
-    return (given.num_src - given.num_dst) / max(given.ids[-1].size(-1), 1)
+    return max(given.num_src - given.num_dst, 0) / max(given.ids[-1].size(-1), 1)
 
 
 def per_edge_matrix(given: GraphInput, recipe: Recipe, x: Tensor, padded: bool = True) -> Matrix:
