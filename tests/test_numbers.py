@@ -225,7 +225,7 @@ def test_gradients_are_laid_out_like_their_parameters(adapter, width, kind, oned
     else:
         layer = adapter.cheb(*width, 3, x.dtype) if kind == "cheb" else adapter.gcn(*width, x.dtype)
     x = x.to_sparse() if kind == "sparse features" else x
-    with mock.patch.multiple(dense, _ONEDNN=onednn, _ONEDNN_FROM=1):
+    with mock.patch.multiple(dense, _ONEDNN=onednn, _ONEDNN_FROM=1, _COPY_FROM=1):
         out = adapter(layer, x, random_graph(300, 400).edge_index)
     loss, weights = out.square().sum(), list(layer.parameters())
     loss.backward(retain_graph=True)

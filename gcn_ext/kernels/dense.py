@@ -25,6 +25,7 @@ _ONEDNN_FROM = 2**25  # multiplications
 _DILATION = 2  # changes nothing in a 1×1 kernel, but makes torch choose oneDNN on one thread too
 _BATCH = 16
 _ROUND = 128  # rows; mini-batches of about one size then share their generated code
+_COPY_FROM = 1024  # rows; fewer do not repay a copy of the weight
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -35,14 +36,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         large = x.dtype == torch.float32 and x.numel() * weight.size(0) >= _ONEDNN_FROM
         if large and _ONEDNN and not modes.autocasting():
             return _Linear.apply(x, weight, bias)
-        # MKL takes twice as long when the rows of the weight, as stored, are very short.
-        outputs, inputs = weight.shape
-        if weight.stride(1) == 1:
-            if inputs < min(outputs, 16):
-                weight = _transposed(weight).T
-        elif outputs < min(inputs, 16):
-            weight = _transposed(weight.T)
+        if x.numel() >= _COPY_FROM * x.size(-1):
+            weight = _long_rows(weight)
     return F.linear(x, weight, bias)
+
+
+def _long_rows(weight: Tensor) -> Tensor:
+    """MKL takes twice as long when the rows of the weight, as stored, are very short."""
+    outputs, inputs = weight.shape
+    if weight.stride(1) == 1:
+        return _transposed(weight).T if inputs < min(outputs, 16) else weight
+    return _transposed(weight.T) if outputs < min(inputs, 16) else weight
 
 
 def _transposed(weight: Tensor) -> Tensor:

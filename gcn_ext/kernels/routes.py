@@ -37,7 +37,7 @@ def propagator(
 
 def surplus(given: GraphInput, x: Tensor) -> float:
     """Sources beyond the destinations, per edge. Off the fused route, 0 keeps messages narrow."""
-    if not _fused(given, x):
+    if given.kind == "square" or not _fused(given, x):
         return 0
     return max(given.num_src - given.num_dst, 0) / max(given.ids[-1].size(-1), 1)
 
