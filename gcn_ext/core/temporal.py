@@ -75,9 +75,8 @@ class TemporalBase(LayerOptions):
 
     def _filter(self, propagate: filters.Propagate, linear: filters.Linear, x: Tensor) -> Tensor:
         out = filters.chebyshev(propagate, linear, x, *self._weights_and_bias())
-        out = filters.contiguous_grad(
-            out
-        )  # the permuted gradient is copied once, not once per term
+        # The permuted gradient is then copied once, not once per term.
+        out = filters.contiguous_grad(out)
         return finish(out.permute(1, 0, 3, 2).contiguous(), x, self.activation)
 
     def __repr__(self) -> str:
