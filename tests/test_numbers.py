@@ -10,7 +10,7 @@ from strategies import LAPLACIANS, VARIANTS, random_graph, star, undirected
 
 import gcn_ext
 from gcn_ext import measure
-from gcn_ext.kernels import buffers, dense
+from gcn_ext.kernels import buffers, dense, large
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -156,25 +156,30 @@ def test_equal_inputs_give_equal_bits_on_the_cpu(fused):
 
 @pytest.mark.parametrize("nodes", [7, 128, 1200])
 @pytest.mark.parametrize("width", [(5, 3), (3, 3), (3, 5)])
-def test_the_means_for_large_inputs(adapter, nodes, width):
-    """Convolutions for dense products and results made in pieces, with their thresholds lowered."""
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("onednn", [False, True])
+def test_the_means_for_large_inputs(adapter, nodes, width, dtype, onednn):
+    """Both kinds of large dense product, and results made in pieces, with thresholds lowered."""
     graph, layer = (
         random_graph(nodes, 4 * nodes),
-        adapter.cheb(*width, 3, torch.float32, variant="laplacian_rw"),
+        adapter.cheb(*width, 3, dtype, variant="laplacian_rw"),
     )
-    x = torch.randn(nodes, width[0], requires_grad=True)
-    sources = [x, *layer.parameters()]
+    x = torch.randn(nodes, width[0], dtype=dtype, requires_grad=True)
+    sources, tolerance = [x, *layer.parameters()], 1e-5 if dtype == torch.float32 else 1e-9
 
     def slope(out):
         return torch.autograd.grad(out.sin().sum(), x, create_graph=True)[0]
 
     with (
-        mock.patch.multiple(dense, _ONEDNN=True, _ONEDNN_FROM=1),
+        mock.patch.object(dense, "_LARGE_FROM", 1),
+        mock.patch.object(large, "_ONEDNN", onednn),
         mock.patch.multiple(buffers, _LARGE=1, _PIECE=70),
     ):
         out, wanted = adapter(layer, x, *graph[1:]), expected(layer, x, *graph[1:])
-        same_function(out, wanted, sources, 1e-5)
-        same_function(slope(out), slope(wanted), sources, 1e-5)
+        same_function(out, wanted, sources, tolerance)
+        same_function(slope(out), slope(wanted), sources, tolerance)
+        with torch.inference_mode(), torch.enable_grad():
+            close(adapter(layer, x, *graph[1:]), wanted, tolerance)
 
 
 def test_a_really_large_input_equals_the_per_edge_route(adapter):
@@ -217,16 +222,18 @@ def test_the_side_on_which_a_block_propagates(fused, sizes, width, transformed):
 
 @pytest.mark.parametrize("width", [(5, 2), (4, 4), (3, 20), (20, 17), (4, 1), (1, 4)])
 @pytest.mark.parametrize("kind", ["gcn", "cheb", "temporal", "sparse features"])
-@pytest.mark.parametrize("onednn", [False, True])
-def test_gradients_are_laid_out_like_their_parameters(adapter, width, kind, onednn):
+@pytest.mark.parametrize("means", ["small", "large", "oneDNN"])
+def test_gradients_are_laid_out_like_their_parameters(adapter, width, kind, means, monkeypatch):
+    monkeypatch.setattr(dense, "_COPY_FROM", 1)
+    monkeypatch.setattr(dense, "_LARGE_FROM", 2**60 if means == "small" else 1)
+    monkeypatch.setattr(large, "_ONEDNN", means == "oneDNN")
     x = torch.randn((2, 300, width[0], 3) if kind == "temporal" else (300, width[0]))
     if kind == "temporal":
         layer = adapter.ready(adapter.module.TemporalChebConv(*width, 3, lambda_max=2), x.dtype)
     else:
         layer = adapter.cheb(*width, 3, x.dtype) if kind == "cheb" else adapter.gcn(*width, x.dtype)
     x = x.to_sparse() if kind == "sparse features" else x
-    with mock.patch.multiple(dense, _ONEDNN=onednn, _ONEDNN_FROM=1, _COPY_FROM=1):
-        out = adapter(layer, x, random_graph(300, 400).edge_index)
+    out = adapter(layer, x, random_graph(300, 400).edge_index)
     loss, weights = out.square().sum(), list(layer.parameters())
     loss.backward(retain_graph=True)
     assert all(w.grad.stride() == w.stride() for w in weights)  # or DistributedDataParallel warns
@@ -243,11 +250,23 @@ def test_half_precision_chebyshev_weight_gradients_use_the_whole_range(adapter):
     assert all((p.grad.abs() == 40_000).all() for p in layer.parameters())
 
 
-def test_mini_batches_of_about_one_size_share_a_weight_gradient_kernel():
-    with mock.patch.object(dense, "conv2d_weight", wraps=dense.conv2d_weight) as kernel:
+@pytest.mark.parametrize("onednn", [False, True])
+def test_few_rows_make_no_copies_of_a_large_weight(onednn, monkeypatch):
+    monkeypatch.setattr(large, "_ONEDNN", onednn)
+    x, weight = torch.randn(256, 1024), torch.randn(1024, 1024, requires_grad=True)
+
+    def step():
+        torch.autograd.grad(dense.linear(x, weight, None).sum(), weight)
+
+    assert weight.nbytes <= measure.peak_bytes(step, x.device) < 2 * weight.nbytes
+
+
+def test_mini_batches_of_about_one_size_share_a_weight_gradient_kernel(monkeypatch):
+    monkeypatch.setattr(large, "_ONEDNN", True)
+    with mock.patch.object(large, "conv2d_weight", wraps=large.conv2d_weight) as kernel:
         for rows in range(1030, 1130, 9):
             x, grad = torch.randn(rows, 5), torch.randn(rows, 3)
-            close(dense._weight_gradient(x, grad), grad.T @ x, 1e-5)
+            close(large._weight_gradient(x, grad, torch.empty(3, 5)), grad.T @ x, 1e-5)
     assert len({call.args[0].shape for call in kernel.call_args_list}) == 1
 
 
