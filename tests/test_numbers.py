@@ -154,6 +154,24 @@ def test_equal_inputs_give_equal_bits_on_the_cpu(fused):
         assert torch.equal(fused.call(layer, x, edges, weight), runs[0][0])
 
 
+@pytest.mark.parametrize("width", [(5, 3), (3, 3), (3, 5)])
+@pytest.mark.parametrize("k", [None, 1, 3])
+def test_a_bias_may_be_wider_than_the_weights(adapter, k, width):
+    if k is None:
+        layer = adapter.gcn(*width, variant="sym")
+    else:
+        layer = adapter.cheb(*width, k, variant="laplacian_sym")
+    graph = random_graph()
+    x = graph.features(width[0])
+    wanted = expected(layer, x, *graph[1:]).detach()
+    for name, parameter in layer.named_parameters():
+        if "bias" not in name:
+            parameter.data = parameter.data.float()
+    out = adapter(layer, x.float(), *graph[1:])
+    assert out.dtype == torch.float32
+    close(out, wanted, 1e-5)
+
+
 @pytest.mark.parametrize("nodes", [7, 128, 1200])
 @pytest.mark.parametrize("width", [(5, 3), (3, 3), (3, 5)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -120,6 +120,36 @@ def test_activation_checkpointing(adapter, kind, reentrant):
 
 
 @recent
+@pytest.mark.parametrize("saved", [("mm", "addmm"), ("index_select", "mul", "_embedding_bag")])
+@pytest.mark.parametrize("large_from", [0, 2**25])
+@pytest.mark.parametrize("kind", [*LAYERS, "temporal", "classifier"])
+def test_selective_checkpointing(adapter, kind, large_from, saved, monkeypatch):
+    """The graph is new in the first pass, and prepared already when that is run again."""
+    monkeypatch.setattr("gcn_ext.kernels.dense._LARGE_FROM", large_from)
+    graph = random_graph()
+    x = graph.features(3)
+    if kind == "temporal":
+        layer = adapter.ready(adapter.module.TemporalChebConv(3, 4, 3))
+        x = torch.randn(2, graph.n, 3, 2, dtype=x.dtype, requires_grad=True)
+    elif kind == "classifier":
+        layer = adapter.ready(adapter.module.GraphClassifier(3, 8, 2, 2))
+    else:
+        layer = LAYERS[kind](adapter)
+    ours, _ = functions(adapter, layer, graph)
+
+    def loss(x):
+        return ours(x, graph.weight).sin().square().sum()
+
+    def contexts():
+        return torch.utils.checkpoint.create_selective_checkpoint_contexts(
+            lambda _, op, *args, **kwargs: op.__name__.split(".")[0] in saved
+        )
+
+    checkpoint(loss, x, use_reentrant=False, context_fn=contexts).backward()
+    close(x.grad, torch.autograd.grad(loss(x), x)[0])
+
+
+@recent
 @pytest.mark.parametrize("kind", LAYERS)
 @pytest.mark.parametrize("learnable", [False, True])
 def test_compile(adapter, kind, learnable):

@@ -3,11 +3,13 @@
 torch has no public test for some of these states. Its private names are kept to this file.
 """
 
+import functools
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _python_dispatch, checkpoint
 
 T = TypeVar("T")
 
@@ -17,6 +19,7 @@ exporting: Callable[[], bool] = getattr(torch.compiler, "is_exporting", compilin
 _autocast_dtype = getattr(torch, "get_autocast_dtype", lambda _: torch.float16)
 _legacy_batched = getattr(torch._C._functorch, "is_legacy_batchedtensor", lambda _: False)
 _PROXY, _FAKE = torch._C._TorchDispatchModeKey.PROXY, torch._C._TorchDispatchModeKey.FAKE
+_SELECTIVE = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
 
 
 def traced() -> bool:
@@ -58,6 +61,29 @@ def refuse_trace(what: str, fix: str) -> None:
 def outside_compiler(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, run eagerly even when the caller is being compiled."""
     return torch.compiler.disable(function) if compiling() else function
+
+
+def recomputed_whole(function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, hidden from selective checkpointing, which then runs all of it again.
+
+    That would hand back results that we have since written over. It also pairs operations by their
+    order, which differs once the graph is prepared.
+    """
+
+    @functools.wraps(function)
+    def run(*args: Any) -> T:
+        if compiling() or not _selecting() or traced():
+            return function(*args)
+        with _python_dispatch._disable_current_modes():
+            return function(*args)
+
+    return run
+
+
+def _selecting() -> bool:
+    return torch._C._len_torch_dispatch_stack() > 0 and any(
+        isinstance(mode, _SELECTIVE) for mode in _python_dispatch._get_current_dispatch_mode_stack()
+    )
 
 
 def autocasting() -> bool:

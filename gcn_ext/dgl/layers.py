@@ -101,6 +101,7 @@ class GraphConv(LayerOptions, builtin.GraphConv):
         """
         return modes.outside_compiler(self._convolve)(graph, feat, weight, edge_weight, degree)
 
+    @modes.recomputed_whole
     def _convolve(
         self, graph: Any, feat: Any, weight: Any, edge_weight: Any, degree: Any
     ) -> Tensor:
@@ -248,6 +249,7 @@ class ChebConv(LayerOptions, builtin.ChebConv):
         lambda_max = self.lambda_max if lambda_max is None else lambda_max
         return modes.outside_compiler(self._convolve)(graph, feat, lambda_max, edge_weight)
 
+    @modes.recomputed_whole
     def _convolve(self, graph: Any, feat: Any, lambda_max: Any, edge_weight: Any) -> Tensor:
         check_graph(graph)
         checks.features("feat", feat)
@@ -276,6 +278,7 @@ class TemporalChebConv(TemporalBase):
         """Map (batch, nodes, in, time) to (batch, nodes, out, time)."""
         return modes.outside_compiler(self._convolve)(graph, feat, edge_weight)
 
+    @modes.recomputed_whole
     def _convolve(self, graph: Any, feat: Any, edge_weight: Any) -> Tensor:
         check_graph(graph)
         feat = self._by_node("feat", feat)

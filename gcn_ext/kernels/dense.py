@@ -17,6 +17,8 @@ _COPY_FROM = 1024  # rows; fewer do not repay a copy of the weight
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is not None and bias.dtype != weight.dtype:
+        bias = bias.to(weight.dtype)
     if x.layout != torch.strided:
         out = _sparse_linear(x, weight)
         return out if bias is None else out + bias

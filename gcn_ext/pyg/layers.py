@@ -171,6 +171,7 @@ class GCNConv(_Layer, builtin.GCNConv):
             return modes.outside_compiler(self._convolve)(x, edge_index, edge_weight, degree)
         return self._convolve(x, edge_index, edge_weight, degree)
 
+    @modes.recomputed_whole
     def _convolve(self, x: Any, edge_index: Any, edge_weight: Any, degree: Any) -> Tensor:
         pair, num_dst = isinstance(x, (tuple, list)) and len(x) == 2, None
         if pair:
@@ -277,6 +278,7 @@ class ChebConv(_Layer, builtin.ChebConv):
             return modes.outside_compiler(self._convolve)(*arguments)
         return self._convolve(*arguments)
 
+    @modes.recomputed_whole
     def _convolve(
         self, x: Any, edge_index: Any, edge_weight: Any, batch: Any, lambda_max: Any
     ) -> Tensor:
@@ -319,6 +321,7 @@ class TemporalChebConv(TemporalBase, Passing):
             return modes.outside_compiler(self._convolve)(x, edge_index, edge_weight)
         return self._convolve(x, edge_index, edge_weight)
 
+    @modes.recomputed_whole
     def _convolve(self, x: Any, edge_index: Any, edge_weight: Any) -> Tensor:
         x = self._by_node("x", x)
         given = read_graph(edge_index, edge_weight, x)
