@@ -1,8 +1,8 @@
 """The GCN filter and the Chebyshev recurrence, over any way of propagating features.
 
 `propagate(x)` multiplies nodes-first features by the graph's matrix, and gives a new tensor in at
-least float32. `linear(x, weight, bias)` is `x @ weight.T + bias`. The two commute, so each filter
-propagates on the cheaper side of its weight, which is usually the narrower.
+least float32. `linear(x, weight, bias)` is `x @ weight.T + bias`, for a bias of any dtype. The two
+commute, so each filter propagates on the cheaper side of its weight, which is usually the narrower.
 """
 
 from collections.abc import Callable, Sequence
@@ -87,7 +87,7 @@ def _mix(linear: Linear, sums: Tensor, weight: Tensor, bias: Tensor | None) -> T
     if weight.dtype != torch.float16 and not modes.autocasts_to_float16(sums):
         return linear(sums if sums.dtype == weight.dtype else sums.to(weight.dtype), weight, bias)
     with torch.autocast(sums.device.type, enabled=False):
-        return linear(sums, weight.to(sums.dtype), None if bias is None else bias.to(sums.dtype))
+        return linear(sums, weight.to(sums.dtype), bias)
 
 
 def _transform_first(x: Tensor, weight: Tensor, surplus: float = 0) -> bool:

@@ -66,8 +66,8 @@ def outside_compiler(function: Callable[..., T]) -> Callable[..., T]:
 def recomputed_whole(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, hidden from selective checkpointing, which then runs all of it again.
 
-    That would hand back results that we have since written over. It also pairs operations by their
-    order, which differs once the graph is prepared.
+    Selective checkpointing would hand back results that we have since written over. It also pairs
+    operations by their order, which differs once the graph is prepared.
     """
 
     @functools.wraps(function)
