@@ -6,33 +6,22 @@ Each process holds the whole graph, and takes its share of each batch of seed no
 """
 
 import argparse
+import gc
 
 import common
 import data
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # now, or it would hold the process group for good
 import torch.nn.functional as F
 
 import gcn_ext
 
 
-def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("--dataset", choices=["karate", "Cora", "CiteSeer"], default="Cora")
-    parser.add_argument("--epochs", type=common.positive, default=50)
-    parser.add_argument("--batch-size", type=common.positive, default=64, help="over all processes")
-    parser.add_argument("--fanout", type=int, default=5, help="neighbours per node; -1 takes all")
-    parser.add_argument("--dropout", type=float, default=0.5)
-    parser.add_argument("--save-gradients", metavar="FILE", help="save those of every step")
-    args = parser.parse_args()
-    if not dist.is_torchelastic_launched():
-        parser.error("start this with torchrun: see --help")
+def train(args):
     framework = common.Framework("dgl")
     import dgl
 
-    dist.init_process_group("gloo")
     rank, processes = dist.get_rank(), dist.get_world_size()
     nodes = data.nodes(args.dataset, "dgl")
     graph = framework.graph(nodes.edge_index, len(nodes.x))
@@ -67,6 +56,26 @@ def main():
         print(f"{processes} process(es): test accuracy {100 * correct[nodes.test].mean():.1f}")
         if args.save_gradients:
             torch.save(gradients, args.save_gradients)
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("--dataset", choices=["karate", "Cora", "CiteSeer"], default="Cora")
+    parser.add_argument("--epochs", type=common.positive, default=50)
+    parser.add_argument("--batch-size", type=common.positive, default=64, help="over all processes")
+    parser.add_argument("--fanout", type=int, default=5, help="neighbours per node; -1 takes all")
+    parser.add_argument("--dropout", type=float, default=0.5)
+    parser.add_argument("--save-gradients", metavar="FILE", help="save those of every step")
+    args = parser.parse_args()
+    if not dist.is_torchelastic_launched():
+        parser.error("start this with torchrun: see --help")
+    dist.init_process_group("gloo")
+    train(args)
+    # Gloo's threads can abort a process that exits with them running, and stop only when nothing
+    # holds the group. The model holds it, and torch leaves the model in a reference cycle.
+    gc.collect()
     dist.destroy_process_group()
 
 

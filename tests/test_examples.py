@@ -84,20 +84,47 @@ def test_compare_with_builtins(run):
     assert max(differences) < 1e-5
 
 
+def torchrun(count):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    address = f"--master-addr 127.0.0.1 --master-port {port}"
+    return f"-m torch.distributed.run --nproc-per-node {count} {address}".split()
+
+
 @pytest.mark.dgl
 def test_two_processes_get_the_gradients_of_one(run, data, tmp_path):
     for count in 1, 2:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            port = free.getsockname()[1]
-        launcher = f"-m torch.distributed.run --nproc-per-node {count} "
-        launcher += f"--master-addr 127.0.0.1 --master-port {port}"
         # Of 140 seeds, the last batch holds one, so the second process has none.
         flags = f"--epochs 2 --batch-size 139 --fanout -1 --dropout 0 --save-gradients {count}.pt"
-        run("examples/distributed.py", *flags.split(), data=data, launcher=launcher.split())
+        run("examples/distributed.py", *flags.split(), data=data, launcher=torchrun(count))
     one, two = (torch.load(tmp_path / f"{count}.pt") for count in (1, 2))
     assert len(one) == 4
     assert all(g.any() for step in one for g in step)
     torch.testing.assert_close(one, two, rtol=1e-3, atol=1e-6)
+
+
+WATCH_THE_GROUP = """
+import gc, runpy, sys, weakref
+import torch.distributed as dist
+
+def destroy(original=dist.destroy_process_group):
+    group = weakref.ref(dist.group.WORLD)
+    original()
+    print("group freed:", group() is None)
+
+gc.disable()  # so that a well-timed collection cannot hide a holder
+dist.destroy_process_group = destroy
+sys.path.insert(0, {examples!r})
+runpy.run_module("distributed", run_name="__main__")
+"""
+
+
+@pytest.mark.dgl
+def test_the_distributed_example_frees_its_process_group(run, tmp_path):
+    """The threads of a group that is still held abort the process at exit, now and then."""
+    script = tmp_path / "watch.py"
+    script.write_text(WATCH_THE_GROUP.format(examples=str(ROOT / "examples")))
+    assert "group freed: True" in run(script, "--dataset", "karate", launcher=torchrun(1))
 
 
 @pytest.mark.pyg
