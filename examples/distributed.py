@@ -75,6 +75,7 @@ def main():
     train(args)
     # Gloo's threads can abort a process that exits with them running, and stop only when nothing
     # holds the group. The model holds it, and torch leaves the model in a reference cycle.
+    # Collect first: a model that is the last holder can deadlock with those threads.
     gc.collect()
     dist.destroy_process_group()
 

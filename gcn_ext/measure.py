@@ -1,5 +1,6 @@
 """Time and peak memory of a step, for `compare` and the benchmark."""
 
+import gc
 import itertools
 import os
 import random
@@ -53,6 +54,7 @@ def race(
 
 def peak_bytes(step: Step, device: torch.device) -> int:
     """The most tensor memory that one step holds at once, beyond what was held before it."""
+    gc.collect()  # or garbage that is freed during the step would be taken off its peak
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

@@ -1,5 +1,6 @@
 """Extreme but legal numbers, and sizes at which other code takes over."""
 
+import gc
 import importlib
 from unittest import mock
 
@@ -277,6 +278,15 @@ def test_few_rows_make_no_copies_of_a_large_weight(onednn, monkeypatch):
         torch.autograd.grad(dense.linear(x, weight, None).sum(), weight)
 
     assert weight.nbytes <= measure.peak_bytes(step, x.device) < 2 * weight.nbytes
+
+
+def test_garbage_from_an_earlier_step_does_not_lower_the_peak():
+    def step():
+        gc.collect()  # as Python may at any time
+        cycle = [torch.ones(1000)]
+        cycle.append(cycle)
+
+    assert [measure.peak_bytes(step, torch.device("cpu")) for _ in range(3)] == [4000] * 3
 
 
 def test_mini_batches_of_about_one_size_share_a_weight_gradient_kernel(monkeypatch):
