@@ -50,10 +50,10 @@ def measure_row(row, device, dtype, seconds, compiled):
     for name in [name for name in steps if is_ours(name) or name in (DEFAULT, "DGL")]:
         calls = [measure.once(problem.step(entrants[name]), device) for _ in range(3)]
         first[name] = statistics.median(calls)
-        if name != "DGL":
-            gcn_ext.clear_cache()
-            step = problem.step(entrants[name])
-            peaks[name] = [measure.peak_bytes(step, device) for _ in ("first", "later")]
+    for name in [name for name in first if name != "DGL"]:
+        gcn_ext.clear_cache()
+        step = problem.step(entrants[name])
+        peaks[name] = [measure.peak_bytes(step, device) for _ in ("first", "later")]
     return report.Result(row.name, times.pop("floor"), times, first, peaks)
 
 
