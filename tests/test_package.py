@@ -76,3 +76,15 @@ def test_stored_checkpoints_load_and_give_their_stored_output(adapter, name, fil
     module = adapter.ready(MODULES[name](adapter))
     module.load_state_dict(state)
     close(adapter(module, x, PATH), wanted)
+
+
+def test_models_stored_whole_open_and_give_their_stored_output(adapter):
+    """Each file maps a label to (module, x, output on PATH). Never rewrite one."""
+    files = sorted(CHECKPOINTS.glob(f"whole/*-{adapter.name}.pt"))
+    assert files
+    for file in files:
+        for module, x, wanted in torch.load(file, weights_only=False).values():
+            close(adapter(adapter.ready(module), x, PATH), wanted)
+            assert repr(module)
+            adapter(module.train(), x, PATH).sum().backward()
+            module.reset_parameters()
