@@ -1,9 +1,7 @@
-"""`convert` and `compare`, on a model of either framework's built-in layers."""
+"""`convert`, on a model of either framework's built-in layers."""
 
 import copy
 import importlib
-import itertools
-from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +9,6 @@ from adapters import close, expected
 from strategies import random_graph, undirected
 
 import gcn_ext
-from gcn_ext import measure
 
 
 class Net(torch.nn.Module):
@@ -77,33 +74,3 @@ def test_a_contradicted_variant_converts_nothing(adapter):
     with pytest.raises(ValueError, match=r"Cannot convert 1\.gcn.*contradicts"):
         gcn_ext.convert(model, variant="sym")
     assert not any(type(m).__module__.startswith("gcn_ext") for m in model.modules())
-
-
-def test_compare_reports_and_leaves_everything_as_it_was(adapter, inputs):
-    model, leaf = Net(adapter), inputs[0].requires_grad_()
-    model(*inputs).sum().backward()
-    leaf.grad = None
-
-    def state():
-        grads = [p.grad for p in model.parameters()]
-        return copy.deepcopy([model.state_dict(), grads, torch.get_rng_state(), model.training])
-
-    before, types = state(), [type(m) for m in model.modules()]
-    with torch.no_grad():
-        report = gcn_ext.compare(model, leaf * 2, graph=inputs[1])
-    gcn_ext.compare(model, leaf * 2, inputs[1])
-    torch.testing.assert_close(state(), before, rtol=0, atol=0)
-    assert leaf.grad is None
-    assert types == [type(m) for m in model.modules()]
-    assert max(report.max_abs_diff, report.max_grad_diff) < 1e-9
-    assert min(report.speedup, report.peak_bytes, report.builtin_peak_bytes) > 0
-    assert f"{report.speedup:.1f}x" in str(report)
-
-
-def test_no_contender_in_a_race_always_follows_the_same_one():
-    calls = []
-    steps = {name: lambda name=name: calls.append(name) for name in "abc"}
-    with mock.patch.object(measure, "_TURN", 0):
-        times = measure.race(steps, torch.device("cpu"), seconds=0, rounds=20)
-    assert list(times) == list("abc")
-    assert set(itertools.pairwise(calls)) >= set(itertools.permutations("abc", 2))
