@@ -5,6 +5,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.sparse.linalg
 import torch
 from adapters import expected, same_function
@@ -98,9 +99,9 @@ def test_a_graph_that_is_undirected_up_to_rounding(variant):
     )
 
 
-def test_negative_weights_can_put_the_radius_below_zero():
-    edges = undirected(ring(400))
-    within(gcn_ext.lambda_max(edges, -torch.ones(800), variant="laplacian"), 4)
+@pytest.mark.parametrize("n", [10, 400])
+def test_negative_weights_can_put_the_radius_below_zero(n):
+    within(gcn_ext.lambda_max(undirected(ring(n)), -torch.ones(2 * n), variant="laplacian"), 4)
 
 
 def test_a_lying_solver_is_not_believed():
@@ -115,14 +116,25 @@ def test_a_lying_solver_is_not_believed():
             gcn_ext.lambda_max(random_graph(3000, 20_000).edge_index)
 
 
-def test_a_hard_directed_graph_gives_the_radius_or_an_error():
-    n = 5000
-    roots = np.exp(2j * np.pi * np.arange(n) / n)
-    wanted = abs(2 - roots - roots**2).max()
-    try:
-        within(gcn_ext.lambda_max(ring(n, (1, 2)), variant="laplacian"), wanted)
-    except ValueError as error:
-        assert "4 is an upper bound" in str(error)
+def test_a_solver_that_gives_up_is_an_error_with_an_upper_bound():
+    failure = scipy.sparse.linalg.ArpackNoConvergence("no convergence", [], [])
+    with mock.patch.object(scipy.sparse.linalg, "eigs", side_effect=failure):
+        with pytest.raises(ValueError, match=r"5000 nodes.* 4 is an upper bound"):
+            gcn_ext.lambda_max(ring(5000, (1, 2)), variant="laplacian")
+
+
+def test_a_failed_search_for_the_top_eigenvalue_is_not_believed():
+    with mock.patch.object(scipy.linalg.lapack, "dsyevx", return_value=([9.0], None, 1, None, 2)):
+        within(gcn_ext.lambda_max(undirected(ring(3))), 1.5)
+
+
+@pytest.mark.parametrize("variant", LAPLACIANS)
+def test_components_whose_nodes_are_interleaved(variant):
+    parts = [undirected(path(5)), ring(7) + 5, star(6) + 12, torch.tensor([[0], [5]])]
+    edges = torch.cat(parts, 1)
+    n = int(edges.max()) + 1
+    edges = torch.randperm(n)[edges]
+    within(gcn_ext.lambda_max(edges, variant=variant), dense(edges, None, n, variant))
 
 
 @pytest.mark.parametrize("variant", LAPLACIANS)

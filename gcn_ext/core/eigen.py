@@ -18,7 +18,7 @@ from scipy.sparse import csgraph
 from torch import Tensor
 
 Array = NDArray[Any]
-Sparse: TypeAlias = scipy.sparse.csr_matrix
+Sparse: TypeAlias = scipy.sparse.csr_array
 # An eigenvalue of largest modulus, and a function that gives its left and right eigenvectors.
 Eigen = tuple[complex, Callable[[], tuple[Array, Array]]]
 
@@ -38,22 +38,35 @@ def spectral_radii(
     data, row, column, graph_of = (t.numpy(force=True) for t in (values, rows, columns, owner))
     n, radius, slope = len(graph_of), np.zeros(num_graphs), np.zeros(len(data))
     if n:
-        blocks, order, starts = _components(Sparse((data, (row, column)), shape=(n, n)))
+        index = np.int32 if n < 2**31 else np.int64  # older `csgraph` refuses 64 bits
+        matrix = Sparse((data, (row.astype(index), column.astype(index))), (n, n), dtype=float)
+        blocks, order, starts = _components(matrix)
         blocks, potential, symmetric = _symmetrise(blocks, starts)
-        sums = [np.asarray(abs(blocks).sum(axis)).ravel() for axis in (0, 1)]
-        bounds = np.minimum(*(np.maximum.reduceat(s, starts[:-1]) for s in sums))  # Gershgorin
+        at = _rows(blocks), blocks.indices
+        sums = [np.bincount(ends, abs(blocks.data), n) for ends in at]
+        # By Gershgorin, no modulus is above `bounds`, and no real eigenvalue is below `floors`.
+        bounds = np.minimum(*(np.maximum.reduceat(s, starts[:-1]) for s in sums))
+        floors = np.minimum.reduceat(2 * blocks.diagonal().clip(0) - sums[0], starts[:-1])
         winners, unsolved = {}, []
         for c in np.argsort(-bounds, kind="stable"):
-            span, graph = slice(starts[c], starts[c + 1]), graph_of[order[starts[c]]]
-            if bounds[c] <= radius[graph]:
+            first, last, bound = starts[c], starts[c + 1], bounds[c]
+            graph, size = graph_of[order[first]], last - first
+            if bound <= radius[graph]:
                 continue
-            block = blocks[span, span]
-            block.data /= bounds[c]
-            found = _symmetric(block) if symmetric[c] else _directed(block)
+            part = slice(blocks.indptr[first], blocks.indptr[last])
+            entries, places = blocks.data[part] / bound, (at[0][part] - first, at[1][part] - first)
+            found: Eigen | None
+            if symmetric[c] and size < _DENSE_BELOW:
+                dense = np.zeros((size, size))  # making a sparse array takes longer than solving it
+                dense[places] = entries
+                found = _small_symmetric(dense, floors[c] / bound)
+            else:
+                block = Sparse((entries, tuple(p.astype(index) for p in places)), (size, size))
+                found = _symmetric(block) if symmetric[c] else _directed(block)
             if found is None:
-                unsolved.append((bounds[c], graph, block.shape[0]))
-            elif abs(found[0]) * bounds[c] > radius[graph]:
-                radius[graph], winners[graph] = abs(found[0]) * bounds[c], (span, *found)
+                unsolved.append((bound, graph, size))
+            elif abs(found[0]) * bound > radius[graph]:
+                radius[graph], winners[graph] = abs(found[0]) * bound, (slice(first, last), *found)
         for bound, graph, size in unsolved:
             if bound > radius[graph]:
                 raise ValueError(
@@ -71,17 +84,21 @@ def spectral_radii(
     return torch.from_numpy(radius).to(values), torch.from_numpy(slope).to(values)
 
 
+def _rows(matrix: Sparse) -> Array:
+    """The row of each stored entry."""
+    return np.repeat(np.arange(matrix.shape[0]), np.diff(matrix.indptr))
+
+
 def _components(matrix: Sparse) -> tuple[Sparse, Array, Array]:
     """The components as diagonal blocks, the node at each position, and each block's start."""
     matrix.eliminate_zeros()
     count, label = csgraph.connected_components(matrix, connection="strong")
+    matrix.data[label[_rows(matrix)] != label[matrix.indices]] = 0
+    matrix.eliminate_zeros()
     order = np.argsort(label, kind="stable")
-    if count > 1:
-        label, entries = label[order], matrix[order][:, order].tocoo()
-        entries.data[label[entries.row] != label[entries.col]] = 0
-        matrix = entries.tocsr()
-        matrix.eliminate_zeros()
-    return matrix, order, np.searchsorted(label, np.arange(count + 1))
+    if (np.diff(label) < 0).any():  # a batch of connected graphs is in order already
+        matrix = matrix[order][:, order].sorted_indices()
+    return matrix, order, np.searchsorted(label[order], np.arange(count + 1))
 
 
 def _symmetrise(blocks: Sparse, starts: Array) -> tuple[Sparse, Array, Array]:
@@ -94,10 +111,11 @@ def _symmetrise(blocks: Sparse, starts: Array) -> tuple[Sparse, Array, Array]:
     potential, symmetric = np.zeros(n), np.ones(len(starts) - 1, bool)
     same_pattern = np.array_equal(blocks.indices, flipped.indices)
     if same_pattern and np.allclose(blocks.data, flipped.data, rtol=_SKEW, atol=0):
-        return (blocks + flipped) / 2, potential, symmetric
+        blocks.data = (blocks.data + flipped.data) / 2
+        return blocks, potential, symmetric
 
-    row, column = blocks.tocoo().row, blocks.indices
-    mirror = np.asarray(flipped[row, column]).ravel()
+    row, column = _rows(blocks), blocks.indices
+    mirror = flipped[row, column]
     with np.errstate(divide="ignore", invalid="ignore"):
         gap = np.log(blocks.data / mirror) / 2  # must equal p[row] - p[column]
         parent = csgraph.dijkstra(
@@ -117,6 +135,18 @@ def _symmetrise(blocks: Sparse, starts: Array) -> tuple[Sparse, Array, Array]:
     symmetric[block_of[row[~agrees]]] = False
     blocks.data *= np.exp(-np.where(symmetric[block_of[row]], gap, 0))
     return blocks, np.where(symmetric[block_of], potential, 0), symmetric
+
+
+def _small_symmetric(dense: Array, floor: float) -> Eigen:
+    """The top eigenvalue alone takes half the time, and is enough if it outweighs `floor`."""
+    n, top = len(dense), -1
+    values, _, count, _, failed = scipy.linalg.lapack.dsyevx(dense, False, "I", il=n, iu=n)
+    value = values[0]
+    if failed or count != 1 or value < -floor:
+        values = np.linalg.eigvalsh(dense)
+        top = int(abs(values).argmax())
+        value = values[top]
+    return value, lambda: (np.linalg.eigh(dense)[1][:, top],) * 2
 
 
 def _lanczos(block: Sparse) -> Iterator[tuple[Array, float, float]]:
@@ -141,12 +171,6 @@ def _symmetric(block: Sparse) -> Eigen | None:
     the tolerance's edge, a larger eigenvalue needs a c that a random start has once in 1e9 draws.
     """
     n = block.shape[0]
-    if n < _DENSE_BELOW:
-        dense = block.toarray()
-        spectrum = np.linalg.eigvalsh(dense)
-        top = abs(spectrum).argmax()
-        return spectrum[top], lambda: (np.linalg.eigh(dense)[1][:, top],) * 2
-
     alphas, betas, next_test = [], [], 10
     for _, alpha, beta in itertools.islice(_lanczos(block), 10_000):
         alphas.append(alpha)
