@@ -1,5 +1,7 @@
 """The examples' data, read from the folder GCN_EXT_DATA or else from a framework's download."""
 
+import csv
+import math
 import os
 import pickle
 import warnings
@@ -42,6 +44,50 @@ def _download(load, name):
         ) from None
 
 
+def _require(holds, path, cause):
+    if not holds:
+        raise SystemExit(f"Cannot read {path}: {cause}.")
+
+
+def _rows(path):
+    """The cells of each line that is not blank, by its number. All have the same length."""
+    try:
+        reader = csv.reader(path.read_text("utf-8-sig").splitlines(), skipinitialspace=True)
+        rows = {line: row for line, row in enumerate(reader, 1) if "".join(row).strip()}
+    except OSError as error:
+        _require(False, path, error.strerror)
+    except (UnicodeError, csv.Error) as error:
+        _require(False, path, f"{error}. Save it as comma-separated UTF-8")
+    _require(rows, path, "it is empty")
+    first = min(rows)
+    for line, row in rows.items():
+        if len(row) != len(rows[first]):
+            cause = f"line {first} has {len(rows[first])} cell(s), but line {line} has {len(row)}"
+            _require(False, path, f"{cause}. It must hold one comma-separated table and no more")
+    return rows
+
+
+def _numbers(path, rows, kind):
+    def number(line, cell):
+        try:
+            if math.isfinite(value := float(cell)) and (kind is float or value.is_integer()):
+                return kind(value)
+        except ValueError:
+            pass
+        wanted = "a finite number" if kind is float else "a whole number"
+        advice = "Use commas between numbers, with no labels and no gaps"
+        _require(False, path, f"line {line} has {cell[:40]!r} in place of {wanted}. {advice}")
+
+    return torch.tensor([[number(line, cell) for cell in row] for line, row in rows.items()])
+
+
+def _integers(path, columns=1):
+    table = _numbers(path, _rows(path), int)
+    cause = f"it has {table.size(1)} column(s) in place of {columns}. Save it with no index"
+    _require(table.size(1) == columns, path, cause)
+    return table.squeeze(1)
+
+
 def _undirected(pairs):
     index = torch.tensor([pair for pair in pairs if pair[0] != pair[1]]).T
     return torch.cat([index, index.flip(0)], 1).unique(dim=1)
@@ -72,8 +118,15 @@ def _planetoid(folder, name):
             warnings.simplefilter("ignore")
             return pickle.loads((folder / f"ind.{name}.{part}").read_bytes(), encoding="latin1")
 
-    test = torch.from_numpy(np.loadtxt(folder / f"ind.{name}.test.index", dtype=np.int64))
+    test = _integers(path := folder / f"ind.{name}.test.index")
     neighbours, known, labelled = read("graph"), read("allx"), len(read("y"))
+    count, low, high = len(read("ty")), known.shape[0], len(neighbours) - 1
+    _require(
+        len(test) == len(test.unique()) == count and low <= test.min() and test.max() <= high,
+        path,
+        f"it must list {count} different nodes from {low} to {high}, with no header, but has "
+        f"{len(test)} lines that list {len(test.unique())} from {test.min()} to {test.max()}",
+    )
     rows = torch.cat([torch.arange(known.shape[0]), test])
     x, y = (
         torch.zeros(len(neighbours), known.shape[1]),
@@ -117,23 +170,83 @@ def graphs(name, framework):
 
         folder = Path(_download(lambda: TUDataset(name), name).raw_path) / name
 
-    def read(part):
-        return torch.from_numpy(np.loadtxt(folder / f"{name}_{part}.txt", np.int64, delimiter=","))
+    def path(part):
+        return folder / f"{name}_{part}.txt"
 
-    owner, edges = read("graph_indicator") - 1, read("A").T - 1
-    x = F.one_hot(read("node_labels").unique(return_inverse=True)[1]).float()
-    sizes = owner.bincount()
+    def labels(part, count, what):
+        found = _integers(path(part))
+        cause = f"it has {len(found)} lines, but {indicator.name} has {count} {what}"
+        _require(len(found) == count, path(part), f"{cause}. Neither may have a header")
+        return found.unique(return_inverse=True)[1]
+
+    owner = _integers(indicator := path("graph_indicator")) - 1
+    ids, sizes = owner.unique_consecutive(return_counts=True)
+    cause = "graphs must be numbered 1, 2, 3 and so on, in order, with no header"
+    _require(torch.equal(ids, torch.arange(len(ids))), indicator, cause)
+    x = F.one_hot(labels("node_labels", len(owner), "nodes")).float()
+    edges = _integers(path("A"), 2).T - 1
+    cause = f"nodes must be numbered from 1 to {len(owner)}, with no header"
+    _require(0 <= edges.min() and edges.max() < len(owner), path("A"), cause)
+    cause = f"an edge joins two graphs of {indicator.name}"
+    _require(torch.equal(*owner[edges]), path("A"), cause)
     parts = enumerate(zip(x.split(sizes.tolist()), sizes.cumsum(0) - sizes))
     found = [(rows, edges[:, owner[edges[0]] == i] - start) for i, (rows, start) in parts]
-    return found, read("graph_labels").unique(return_inverse=True)[1]
+    return found, labels("graph_labels", len(ids), "graphs")
+
+
+def _counts(values):
+    """Whether these rise in equal steps, as an index does and measurements do not."""
+    steps = values.diff()
+    return len(steps) > 1 and bool(steps[0] > 0) and bool((steps == steps[0]).all())
+
+
+def _adjacency(path):
+    table = _numbers(path, _rows(path), float)
+    height, width = table.shape
+    cause = f"it must be square, with no header or index, but has {height} rows of {width} numbers"
+    _require(height == width, path, cause)
+    return table
+
+
+def _speeds(path, sensors, adjacency_path):
+    rows = _rows(path)
+    header = rows.pop(line := min(rows))
+    _require(
+        len(header) == sensors,
+        path,
+        f"it has {len(header)} column(s), but {adjacency_path.name} has {sensors}. Both need one "
+        "per sensor, separated by commas, with no index or time column",
+    )
+    _require(rows, path, "it has a header and no speeds")
+    speeds = _numbers(path, rows, float)
+    # Both files may have been saved with an index, and then their sizes agree.
+    cause = "its first column counts the rows. Save it with no index"
+    _require(not _counts(speeds[:, 0]), path, cause)
+    _require(
+        not _could_be_speeds(header, speeds),
+        path,
+        f"line {line} looks like speeds ({', '.join(header[:3])}, ...), but must be a header of "
+        "sensor ids. Add one, or put a letter before each id",
+    )
+    return speeds
+
+
+def _could_be_speeds(header, speeds):
+    """Ids may be numbers too, but whole and distinct ones, which count up or dwarf any speed."""
+    try:
+        ids = torch.tensor([float(cell.strip() or "nan") for cell in header], dtype=torch.float64)
+    except ValueError:
+        return False
+    if ids.frac().any() or len(ids.unique()) < len(ids):
+        return True
+    return ids.max() <= 2 * speeds.max() and not (ids[0] <= 1 and (ids.diff() == 1).all())
 
 
 def traffic():
     """Speeds as [time, sensors], the adjacency matrix, and what they are."""
     if folder := _folder("los_loop"):
-        speeds = np.loadtxt(folder / "los_speed.csv", np.float32, delimiter=",", skiprows=1)
-        adjacency = np.loadtxt(folder / "los_adj.csv", np.float32, delimiter=",")
-        return torch.from_numpy(speeds), torch.from_numpy(adjacency), "los_loop"
+        adjacency = _adjacency(path := folder / "los_adj.csv")
+        return _speeds(folder / "los_speed.csv", len(adjacency), path), adjacency, "los_loop"
     generator, ring = torch.Generator().manual_seed(0), torch.eye(30)
     adjacency, states = ring.roll(1, 0) + ring.roll(-1, 0), [torch.zeros(30)]
     for _ in range(800):
