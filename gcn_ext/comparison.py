@@ -85,7 +85,9 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
         differences = _differences(*_pair(evaluated, args, kwargs))
         builtin, ours = _pair(_copy(model), args, kwargs)
         steps = {"builtin": builtin, "ours": ours, "layers": _layers_alone(builtin, layers)}
-        times = measure.race(steps, builtin.device, seconds=0.6, rounds=3)
+        # A gain of a tenth shows above the noise only after some tens of steps of each.
+        seconds = min(max(100 * measure.once(builtin, builtin.device), 0.5), 5)
+        times = measure.race(steps, builtin.device, seconds, rounds=3)
         peaks = [measure.peak_bytes(step, builtin.device) for step in (builtin, ours)]
     return Report(
         *differences,
