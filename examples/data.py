@@ -1,5 +1,6 @@
 """The examples' data, read from the folder GCN_EXT_DATA or else from a framework's download."""
 
+import contextlib
 import csv
 import math
 import os
@@ -228,15 +229,22 @@ def _speeds(path, sensors, adjacency_path):
         f"line {line} looks like speeds ({', '.join(header[:3])}, ...), but must be a header of "
         "sensor ids. Add one, or put a letter before each id",
     )
+    cause = f"line {line} leaves a column unnamed. Save it with no title and no index"
+    _require(all(cell.strip() for cell in header), path, cause)
+    cause = f"line {min(rows)} looks like a second header. Keep only one"
+    _require(len(speeds) == 1 or speeds[0].min() <= 10 * speeds[1:].max(), path, cause)
     return speeds
 
 
 def _could_be_speeds(header, speeds):
     """Ids may be numbers too, but whole and distinct ones, which count up or dwarf any speed."""
-    try:
-        ids = torch.tensor([float(cell.strip() or "nan") for cell in header], dtype=torch.float64)
-    except ValueError:
+    numbers = []
+    for cell in header:
+        with contextlib.suppress(ValueError):  # a name, or a speed that is missing
+            numbers.append(float(cell))
+    if not numbers:
         return False
+    ids = torch.tensor(numbers, dtype=torch.float64)
     if ids.frac().any() or len(ids.unique()) < len(ids):
         return True
     return ids.max() <= 2 * speeds.max() and not (ids[0] <= 1 and (ids.diff() == 1).all())
