@@ -10,10 +10,10 @@ import contenders
 import graphs
 import torch
 import torch.nn.functional as F
+from gcn_ext.kernels.dense import linear
 from torch_geometric.utils import remove_self_loops
 
 from gcn_ext.core.models import FeatureDropout
-from gcn_ext.kernels.dense import linear
 
 
 class Row(NamedTuple):

@@ -1,6 +1,7 @@
-"""Import a framework, or say which versions work together."""
+"""Import a framework, or say which versions work together, and name an adapter's classes."""
 
 import importlib
+from typing import Any
 
 _PAIRINGS = {
     "torch_geometric": "torch 2.2 or later works with `pip install torch-geometric==2.8.1`.",
@@ -18,3 +19,10 @@ def require(name: str) -> None:
     except Exception as error:  # a mismatched DGL raises OSError or RuntimeError
         message = f"gcn_ext could not import `{name}` ({error!r}). {_PAIRINGS[name]}"
         raise ImportError(message, name=name) from error
+
+
+def publish(namespace: dict[str, Any]) -> None:
+    """Make pickles name a package's classes by their public path, which outlives any move."""
+    for name in namespace["__all__"]:
+        if isinstance(namespace[name], type):
+            namespace[name].__module__ = namespace["__name__"]

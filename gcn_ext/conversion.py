@@ -1,75 +1,74 @@
-"""Turn a model's built-in layers into ours, in place."""
+"""Turn a model's built-in layers into ours and back, in place."""
 
 import copy
 import importlib
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from torch import nn
 
-from gcn_ext.core import checks
+from gcn_ext import checks
+from gcn_ext.core.conventions import VARIANTS
 from gcn_ext.core.spectrum import LambdaMax, read_lambda
-from gcn_ext.core.variants import VARIANTS
+from gcn_ext.nn.layer import Layer
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_ADAPTERS = {
-    "torch_geometric.nn": ("gcn_ext.pyg", "GCNConv", "ChebConv"),
-    "dgl.nn.pytorch": ("gcn_ext.dgl", "GraphConv", "ChebConv"),
-}
+_ADAPTERS = {"torch_geometric.nn": "gcn_ext.pyg", "dgl.nn.pytorch": "gcn_ext.dgl"}
 
 
-def replacements() -> dict[type, type]:
+def _replacements() -> dict[type, Any]:
     """Our class for each built-in one. A framework that is not imported has no layers about."""
-    return {
-        getattr(sys.modules[framework], name): getattr(importlib.import_module(adapter), name)
-        for framework, (adapter, *names) in _ADAPTERS.items()
-        if sys.modules.get(framework) is not None
-        for name in names
-    }
+    adapters = [
+        importlib.import_module(a) for name, a in _ADAPTERS.items() if sys.modules.get(name)
+    ]
+    found = [getattr(adapter, name) for adapter in adapters for name in adapter.__all__]
+    return {cls._replaces: cls for cls in found if getattr(cls, "_replaces", None)}
+
+
+def _labelled(model: nn.Module) -> Iterator[tuple[str, Any]]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"`model` must be a torch.nn.Module, but got {checks.describe(model)}.")
+    for name, layer in model.named_modules():
+        yield f"{name or 'the model'} ({type(layer).__name__})", layer
 
 
 def convert(
     model: Model, *, variant: str | None = None, lambda_max: LambdaMax = None, force: bool = False
 ) -> Model:
-    """Turn PyG's `GCNConv` and `ChebConv` and DGL's `GraphConv` and `ChebConv` into ours, in place.
+    """Turn the built-in layers that `gcn_ext.pyg` and `gcn_ext.dgl` offer into ours, in place.
 
     Each layer stays the same object with the same parameters, so optimisers, hooks and checkpoints
-    go on working. Subclasses are never touched. One warning lists the layers that were left. After
-    an error, the model is as it was.
+    go on working. Subclasses are never touched. One warning lists the layers that were left, or
+    says that there was nothing to convert. After an error, the model is as it was.
 
     Args:
         model: Any module, or a single layer.
-        variant: Given to the GCN layers.
+        variant: Given to the GCN layers and their relatives.
         lambda_max: Given to the Chebyshev layers.
-        force: Also convert layers with `improved=True` or `normalization="rw"`, whose trained
-            weights could answer differently.
+        force: Also convert layers that could then answer differently, or have nothing to gain.
 
     Returns:
         `model`.
     """
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"`model` must be a torch.nn.Module, but got {checks.describe(model)}.")
     checks.choice("variant", variant, (None, *VARIANTS))
-    lambda_max, ours = read_lambda(lambda_max), replacements()
-    plan: list[tuple[Any, type]] = []
-    left = []
-    layer: Any
-    for name, layer in model.named_modules():
-        label = f"{name or 'the model'} ({type(layer).__name__})"
-        if type(layer) in ours.values():
-            plan.append((layer, type(layer)))
-        elif isinstance(layer, tuple(ours)) and not isinstance(layer, tuple(ours.values())):
-            if reason := _reason_to_leave(layer, ours, force):
+    lambda_max, ours = read_lambda(lambda_max), _replacements()
+    plan, left, has_ours = [], [], False
+    for label, layer in _labelled(model):
+        cls, has_ours = type(layer), has_ours or isinstance(layer, Layer)
+        if isinstance(layer, tuple(ours)) and not isinstance(layer, Layer):
+            if reason := _reason_to_leave(layer, ours.get(cls), force):
                 left.append(f"{label}: {reason}")
                 continue
-            plan.append((layer, ours[type(layer)]))
-        else:
+            cls = ours[cls]
+        elif cls not in ours.values():
             continue
-        if variant is not None and plan[-1][1].__name__ != "ChebConv":
-            trial: Any = copy.copy(layer)
-            trial.__class__ = plan[-1][1]
+        plan.append((layer, cls))
+        if variant is not None and not cls._takes_lambda:
+            trial = copy.copy(layer)
+            trial.__class__ = cls
             try:
                 trial._set_variant(variant)
             except ValueError as error:
@@ -79,25 +78,59 @@ def convert(
         if type(layer) is not cls:
             layer.__class__ = cls
             layer._adopt()
-        if cls.__name__ == "ChebConv":
+        if cls._takes_lambda:
             layer.lambda_max = layer.lambda_max if lambda_max is None else lambda_max
         elif variant is not None:
             layer._set_variant(variant)
     if left:
+        listed = "\n  ".join(left)
+        warnings.warn(f"gcn_ext.convert left these layers as they were:\n  {listed}", stacklevel=2)
+    elif not plan and not has_ours:
+        offered = ", ".join(sorted({cls.__name__ for cls in ours})) or "those of PyG and DGL"
         warnings.warn(
-            "gcn_ext.convert left these layers as they were:\n  " + "\n  ".join(left), stacklevel=2
+            f"gcn_ext.convert found nothing to convert in {type(model).__name__}. The layers "
+            f"that it converts are {offered}.",
+            stacklevel=2,
         )
     return model
 
 
-def _reason_to_leave(layer: object, ours: dict[type, type], force: bool) -> str | None:
-    if type(layer) not in ours:
+def _reason_to_leave(layer: Any, cls: Any, force: bool) -> str | None:
+    if cls is None:
         return "it is a subclass; derive it from the gcn_ext layer instead"
     if "forward" in layer.__dict__:
         return "its `forward` was replaced; convert it before wrapping it"
-    for option, value in (("improved", True), ("normalization", "rw")):
-        if not force and getattr(layer, option, None) == value:
-            return (
-                f"`{option}={value!r}` could answer differently; `convert(force=True)` accepts that"
-            )
-    return None
+    reason = None if force else cls._could_differ(layer) or cls._cannot_gain(layer)
+    return reason and f"{reason}; `convert(force=True)` accepts that"
+
+
+def revert(model: Model) -> Model:
+    """Turn our layers into the built-ins again, in place. The model then pickles without gcn_ext.
+
+    It raises a `ValueError`, and changes nothing, if a layer uses something that its built-in
+    lacks, is a subclass of ours, or could answer differently as a built-in. `cached=True`, which
+    does nothing in our layers, is switched off, as the built-in would ignore later graphs.
+
+    Returns:
+        `model`.
+    """
+    ours, plan, reasons = _replacements().values(), [], []
+    for label, layer in _labelled(model):
+        if not any(cls.__module__.partition(".")[0] == "gcn_ext" for cls in type(layer).__mro__):
+            continue
+        if type(layer) not in ours:
+            is_subclass = isinstance(layer, tuple(ours))
+            reason = "it is a subclass of our layer" if is_subclass else "it has no built-in"
+        elif "forward" in layer.__dict__:
+            reason = "its `forward` was replaced"
+        elif extras := [name for name in layer._extras if getattr(layer, name) is not None]:
+            reason = f"the built-in has no `{extras[0]}`; set it to None first"
+        else:
+            reason = layer._could_differ(layer)
+        plan.append(layer)
+        reasons += [f"{label}: {reason}"] if reason else []
+    if reasons:
+        raise ValueError("Cannot revert `model`, which is unchanged:\n  " + "\n  ".join(reasons))
+    for layer in plan:
+        layer._abandon()
+    return model

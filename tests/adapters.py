@@ -1,9 +1,7 @@
 """One way to build and call a layer of either framework, on any device and route."""
 
-import contextlib
 import importlib
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 
@@ -46,11 +44,7 @@ class Adapter(NamedTuple):
         return graph
 
     def context(self):
-        if self.route == "framework":
-            return gcn_ext.use_kernel("framework")
-        if self.route == "per_edge":  # as in a trace
-            return mock.patch("gcn_ext.kernels.routes.readable", lambda x: False)
-        return contextlib.nullcontext()
+        return gcn_ext.use_kernel("auto" if self.route == "hooked" else self.route)
 
     def call(self, layer, x, graph, weight=None, **options):
         """Call a layer or model on the framework's own graph."""

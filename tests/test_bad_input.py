@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from adapters import close
+from adapters import Adapter, close
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import PATH, random_graph
@@ -27,7 +27,7 @@ def poke(tensor, value):
 SPOILERS = {
     "x": [
         *[lambda x, junk=junk: junk for junk in [*JUNK, None]],
-        lambda x: x.long(),
+        lambda x: x.to(torch.float8_e5m2),
         lambda x: x.cpu().numpy(),
         lambda x: x.flatten(),
         lambda x: x.sum(),
@@ -56,7 +56,8 @@ SPOILERS = {
         lambda w: poke(w, math.inf),
         lambda w: poke(w, -math.inf).requires_grad_(),
         lambda w: w[1:],
-        lambda w: w[None],
+        lambda w: w[None, None],
+        lambda w: w[None, 1:],
         lambda w: w.sum(),
         lambda w: w[:, None].expand(-1, 7),
         lambda w: w.to(torch.complex64),
@@ -259,9 +260,25 @@ def test_bad_options(adapter, make, name):
         make(adapter)
 
 
+@pytest.mark.pyg
+@pytest.mark.parametrize("entry", [name for name in ENTRIES if ENTRIES[name]])
+def test_pyg_refuses_integer_features(entry):
+    x = torch.ones((2, 3, 3, 4) if entry == "temporal" else (3, 3), dtype=torch.long)
+    with pytest.raises(TypeError, match="`x` must be a floating-point"):
+        ENTRIES[entry](Adapter("pyg"))(x, PATH)
+
+
+@pytest.mark.parametrize(
+    "entry", [name for name in ENTRIES if name != "temporal" and ENTRIES[name]]
+)
+def test_weights_for_a_batch_of_samples_need_such_features(adapter, entry):
+    weight = torch.ones(1, 4) if adapter.name == "pyg" else torch.ones(4, 2, 1, 1, 3)
+    with pytest.raises(ValueError, match="`edge_weight`"):
+        adapter(ENTRIES[entry](adapter), torch.ones(3, 3).double(), PATH, weight)
+
+
 def test_a_dense_matrix_is_shown_its_conversion(adapter):
-    fix = {"pyg": r"as_tensor\(A\)\.to_sparse\(\)", "dgl": r"dgl\.from_scipy"}[adapter.name]
-    with pytest.raises(PROMISED, match=fix):
+    with pytest.raises(PROMISED, match=r"Graph\.from_matrix"):
         adapter.call(adapter.gcn(2, 2), torch.ones(3, 2).double().to(adapter.device), torch.eye(3))
 
 

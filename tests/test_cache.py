@@ -19,8 +19,9 @@ from hypothesis.stateful import RuleBasedStateMachine, rule
 from strategies import LAPLACIANS, VARIANTS, random_graph
 
 import gcn_ext
+from gcn_ext.core import assemble as prepare
 from gcn_ext.core import eigen
-from gcn_ext.kernels import cache, prepare
+from gcn_ext.kernels import cache, snapshot
 
 NAMES = [name for name in INSTALLED if INSTALLED[name]]
 WRITES = {
@@ -169,7 +170,7 @@ def placed(adapter, n=12, edges=40):
 
 def test_layers_share_one_prepared_graph(fused):
     inputs, model = placed(fused), fused.ready(fused.module.GCN(2, 2, 3))
-    with spy("assemble") as assemble, spy("Graph") as read:
+    with spy("assemble") as assemble, spy("Pattern", snapshot) as read:
         for _ in range(2):
             fused.call(model, *inputs).sum().backward()
         assert assemble.call_count == 1
@@ -334,9 +335,9 @@ def test_a_dropped_graph_or_weight_is_let_go_without_the_garbage_collector(fused
         assert len(cache._entries) == before
         fused.call(layer, x, graph, weight).sum().backward()
         held = [
-            weakref.ref(e.value)
-            for e in cache._entries.values()
-            if isinstance(e.value, prepare.Structure)
+            weakref.ref(value)
+            for _, value, _ in cache._entries.values()
+            if isinstance(value, snapshot.Snapshot)
         ]
         del graph
         if fused.name == "dgl":
@@ -347,14 +348,14 @@ def test_a_dropped_graph_or_weight_is_let_go_without_the_garbage_collector(fused
         gc.enable()
 
 
-def test_the_cache_is_bounded_in_entries_and_in_size(adapter, empty):
-    layer, kept = adapter.gcn(2, 2, variant="sym"), [placed(adapter) for _ in range(200)]
-    for inputs in kept:
-        adapter.call(layer, *inputs)
-    # Evicting the edges of a DGL graph also frees the entries made from them.
-    assert cache.MAX_ENTRIES - 2 <= len(cache._entries) <= cache.MAX_ENTRIES
-    with mock.patch.object(cache, "MAX_SIZE", 1):
-        adapter.call(layer, *kept[0])
+def test_the_cache_is_bounded_in_bytes_and_not_in_graphs(adapter, empty):
+    layer, kept = adapter.gcn(2, 2, variant="sym"), [placed(adapter) for _ in range(300)]
+    with spy("assemble") as assemble:
+        for inputs in kept * 2:
+            adapter.call(layer, *inputs)
+    assert assemble.call_count == len(kept)
+    with mock.patch.object(cache, "MAX_BYTES", 1):
+        adapter.call(layer, *placed(adapter))
     assert len(cache._entries) <= cache.MIN_ENTRIES
 
 
@@ -421,13 +422,19 @@ def test_loader_workers_inherit_a_warm_cache(adapter):
 
 
 @pytest.mark.parametrize(
-    "where", ["prepare.Graph", "prepare.assemble", "cache.store", "product.Pattern.indices"]
+    "where",
+    [
+        "kernels.snapshot.Pattern",
+        "core.assemble.assemble",
+        "kernels.cache.store",
+        "kernels.pattern.Pattern.entries",
+    ],
 )
 @pytest.mark.parametrize("nth", [1, 2])
 def test_an_interrupt_while_preparing_leaves_nothing_half_done(fused, where, nth):
     layer, original, calls = (
         fused.gcn(2, 2, variant="rw"),
-        pkgutil.resolve_name(f"gcn_ext.kernels.{where}"),
+        pkgutil.resolve_name(f"gcn_ext.{where}"),
         [],
     )
 
@@ -440,7 +447,7 @@ def test_an_interrupt_while_preparing_leaves_nothing_half_done(fused, where, nth
     graphs = [random_graph(), random_graph()]
     placed = [(fused.graph(g.edge_index, g.n), g.weight.to(fused.device)) for g in graphs]
     x = graphs[0].features(2)
-    with mock.patch(f"gcn_ext.kernels.{where}", interrupt), pytest.raises(KeyboardInterrupt):
+    with mock.patch(f"gcn_ext.{where}", interrupt), pytest.raises(KeyboardInterrupt):
         for graph in placed:
             fused.call(layer, x.to(fused.device), *graph).sum().backward()
     assert torch.is_grad_enabled()

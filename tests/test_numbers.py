@@ -11,7 +11,8 @@ from strategies import LAPLACIANS, VARIANTS, random_graph, star, undirected
 
 import gcn_ext
 from gcn_ext import measure
-from gcn_ext.kernels import buffers, dense, large
+from gcn_ext.kernels import buffers, large
+from gcn_ext.kernels import linear as dense
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -192,7 +193,7 @@ def test_the_means_for_large_inputs(adapter, nodes, width, dtype, onednn):
     with (
         mock.patch.object(dense, "_LARGE_FROM", 1),
         mock.patch.object(large, "_ONEDNN", onednn),
-        mock.patch.multiple(buffers, _LARGE=1, _PIECE=70),
+        mock.patch.multiple(buffers, LARGE=1, _PIECE=70),
     ):
         out, wanted = adapter(layer, x, *graph[1:]), expected(layer, x, *graph[1:])
         same_function(out, wanted, sources, tolerance)

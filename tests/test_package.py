@@ -14,6 +14,7 @@ import gcn_ext
 
 PACKAGE = Path(gcn_ext.__file__).parent
 CHECKPOINTS = Path(__file__).parent / "checkpoints"
+ADAPTERS = "torch_geometric", "dgl", "gcn_ext.pyg", "gcn_ext.dgl"
 MODULES = {
     "gcn": lambda a: a.gcn(3, 2),
     "cheb": lambda a: a.cheb(3, 2, 3),
@@ -55,8 +56,11 @@ def test_each_adapter_works_without_the_other_framework(adapter):
 @pytest.mark.parametrize(
     ("part", "forbidden"),
     [
-        ("core/*.py", ("torch_geometric", "dgl", "gcn_ext.kernels", "gcn_ext.pyg", "gcn_ext.dgl")),
-        ("kernels/*.py", ("torch_geometric", "dgl", "gcn_ext.pyg", "gcn_ext.dgl")),
+        ("kernels/*.py", (*ADAPTERS, "gcn_ext.nn", "gcn_ext.core")),
+        ("core/[!m]*.py", (*ADAPTERS, "gcn_ext.nn")),
+        ("nn/*.py", ADAPTERS),
+        ("pyg/**/*.py", ("dgl", "gcn_ext.dgl")),
+        ("dgl/**/*.py", ("torch_geometric", "gcn_ext.pyg")),
         ("reference.py", ("torch_geometric", "dgl", "gcn_ext")),
     ],
 )

@@ -11,7 +11,7 @@ from strategies import LAPLACIANS, VARIANTS, batches, graphs, joined, random_gra
 
 import gcn_ext
 from gcn_ext import reference
-from gcn_ext.core import variants
+from gcn_ext.core import conventions
 
 TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4}  # each has its own CPU kernel
 widths = st.tuples(st.integers(1, 4), st.integers(1, 4))
@@ -67,9 +67,9 @@ def test_a_new_variant_is_one_new_row(fused, powers, laplacian):
     graph, layer = random_graph(), fused.gcn(2, 2)
     a = reference.matrix(*graph[1:], num_nodes=graph.n, variant="self_loop")
     m = a.sum(1, True) ** -powers[0] * a * a.sum(1) ** -powers[1]
-    row = {"new": variants.Convention(*powers, fill=1, loops="sum", laplacian=laplacian)}
+    row = {"new": conventions.Convention(*powers, fill=1, loops="sum", laplacian=laplacian)}
     x, layer.variant, (weights, bias) = graph.features(2), "new", parameters(layer)
-    with mock.patch.dict(variants.VARIANTS, row), mock.patch.dict(variants.CONVENTIONS, row):
+    with mock.patch.dict(conventions.VARIANTS, row), mock.patch.dict(conventions.CONVENTIONS, row):
         out = fused(layer, x, *graph[1:])
     close(out, (torch.eye(graph.n) - m if laplacian else m) @ x @ weights[0] + bias)
 

@@ -500,6 +500,5 @@ def test_compare_on_unusual_models_and_graphs():
 
 
 def test_compare_shows_a_real_difference():
-    edges, weight = torch.tensor([[0, 0, 1], [0, 0, 0]]), torch.tensor([1.0, 5, 1])
-    report = gcn_ext.compare(builtin.GCNConv(2, 2), torch.randn(2, 2), edges, weight)
+    report = gcn_ext.compare(builtin.GCNConv(2, 2, improved=True), torch.randn(3, 2), PATH)
     assert min(report.max_abs_diff, report.max_grad_diff) > 1e-3

@@ -7,9 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gcn_ext.core import checks, modes
-from gcn_ext.core.graph import Graph, GraphInput, align, sum_by
-from gcn_ext.core.recipe import wide
+from gcn_ext import checks, modes
+from gcn_ext.kernels import arrays, samples
+from gcn_ext.kernels.arrays import sum_by, wide
+from gcn_ext.kernels.snapshot import Snapshot
 
 POOLS = ("mean", "max", "sum")
 _WEIGHTED_ROUNDS = 16
@@ -33,26 +34,35 @@ class Coarse(NamedTuple):
     cluster: Tensor
 
 
-def coarsen(given: GraphInput, x: Tensor, how: str) -> Coarse:
-    """Merge matched nodes, pool their features, and add up the edges that become parallel."""
-    return modes.outside_compiler(_coarsen)(given, x, how)
+def coarsen(graph: Snapshot, x: Tensor, how: str, num_graphs: int = 1) -> Coarse:
+    """Merge matched nodes, pool their features, and add up the edges that become parallel.
+
+    With `x` of [B, N, F], each sample's `num_graphs` graphs become graphs of one batch.
+    """
+    return modes.outside_compiler(_coarsen)(graph, x, how, num_graphs)
 
 
-def _coarsen(given: GraphInput, x: Tensor, how: str) -> Coarse:
-    modes.refuse_trace("Coarsening", "Coarsen beforehand, or use `pool_levels=0`.")
+def _coarsen(graph: Snapshot, x: Tensor, how: str, num_graphs: int) -> Coarse:
+    modes.refuse_recording(x, "Coarsening", "Coarsen beforehand, or use `pool_levels=0`.")
     checks.choice("pool", how, POOLS)
-    if given.kind != "square":
-        raise ValueError(
-            f"`{given.name}` must be a whole graph to be coarsened, not a {given.kind} one."
-        )
-    given.check()
-    graph, n = Graph(given), given.num_dst
-    src, dst, _ = graph.edges
-    weight = (torch.ones_like(src) if given.weight is None else given.weight).to(wide(x.dtype))
-    if modes.readable():
+    checks.square("edge_index` or `graph", graph.edges.kind, "Coarsening")
+    checks.whole(graph.edges.local, "Coarsening")
+    graph = graph.listed()
+    edges, batch = graph.edges.tensors(), graph.owners()
+    weight = edges.ones(wide(x.dtype)) if graph.weight is None else graph.weight.to(wide(x.dtype))
+    if graph.signed and modes.readable(weight):
         checks.finite("edge_weight", weight)
-    batch = graph.owners()
+    src, dst = edges.src.long(), edges.dst.long()
+    if x.ndim == 3:
+        blocks = samples.block_diagonal(edges.like(src, dst), False, len(x))
+        src, dst = blocks.src, blocks.dst
+        weight = arrays.column(weight, x).expand(len(x), -1, 1).flatten()
+        batch = (batch + num_graphs * arrays.arange(len(x), batch).unsqueeze(1)).flatten()
+        x = x.flatten(0, 1)
+    if not edges.zeros_count:
+        src, dst, weight = (t[weight != 0] for t in (src, dst, weight))
 
+    n = len(batch)
     nodes = torch.arange(n, device=src.device)
     first = torch.minimum(nodes, _match(src, dst, weight.detach(), batch))
     leaders = (first == nodes).nonzero().squeeze(1)
@@ -64,11 +74,9 @@ def _coarsen(given: GraphInput, x: Tensor, how: str) -> Coarse:
 
 def pool(x: Tensor, group: Tensor, size: int, how: str) -> Tensor:
     """The mean, maximum or sum of each group of rows. An empty group gives zeros."""
-    count = align(sum_by(group, torch.ones_like(group), size), x.dim())
+    count = sum_by(group, torch.ones_like(group), size).unsqueeze(1)
     if how == "max":
-        lowest = x.new_full((size, *x.shape[1:]), -math.inf)
-        highest = lowest.scatter_reduce(0, align(group, x.dim()).expand_as(x), x, "amax")
-        return highest.masked_fill(count == 0, 0)
+        return arrays.max_by(group, x, size, -math.inf).masked_fill(count == 0, 0)
     total = sum_by(group, x.to(wide(x.dtype)), size)
     return (total if how == "sum" else total / count.clamp(min=1)).to(x.dtype)
 
@@ -90,6 +98,8 @@ def _match(src: Tensor, dst: Tensor, weight: Tensor, batch: Tensor) -> Tensor:
     In each round, an edge is taken if it is the best one left at both of its ends.
     """
     n = len(batch)
+    if weight.device.type == "mps":  # which has no float64
+        return _match(src.cpu(), dst.cpu(), weight.cpu(), batch.cpu()).to(weight.device)
     # In float64 the order of a GPU's additions does not reach the float32 result.
     u, v, weight = _merge(torch.minimum(src, dst), torch.maximum(src, dst), weight.double(), n)
     local = _position_in_graph(batch)

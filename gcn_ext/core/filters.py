@@ -1,107 +1,188 @@
-"""The GCN filter and the Chebyshev recurrence, over any way of propagating features.
+"""Graph filters, as formulas over an operator M. Features are [..., N, F], and weights [out, in].
 
-`propagate(x)` multiplies nodes-first features by the graph's matrix, and gives a new tensor in at
-least float32. `linear(x, weight, bias)` is `x @ weight.T + bias`, for a bias of any dtype. The two
-commute, so each filter propagates on the cheaper side of its weight, which is usually the narrower.
+M commutes with a weight, so each filter propagates on the cheaper side of it. Where someone watches
+the messages, each keeps to the order of the built-in layer.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gcn_ext.core import modes
+from gcn_ext.core.conventions import BASES, Basis
+from gcn_ext.core.operator import Operator
+from gcn_ext.kernels import polynomial as one_node
+from gcn_ext.kernels.costs import transform_first
+from gcn_ext.kernels.linear import Weight, combine, linear, mix, mix_each, transform_each
 
-Propagate = Callable[[Tensor], Tensor]
-Linear = Callable[[Tensor, Tensor, Tensor | None], Tensor]
+MONOMIAL, CHEBYSHEV = BASES["monomial"], BASES["chebyshev"]
+Bias = Tensor | None
 
 
-def gcn(
-    propagate: Propagate,
-    linear: Linear,
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    surplus: float = 0,
-) -> Tensor:
-    """M X W + b. `surplus` is how many more columns than rows M has, per entry."""
+def gcn(M: Operator, x: Tensor, weight: Weight | None, bias: Bias) -> Tensor:
+    """M X W + b."""
     if weight is None:
-        return _add(propagate(x.to_dense()), bias)
-    if _transform_first(x, weight, surplus):
-        return _add(propagate(linear(x, weight, None)), bias)
-    return _mix(linear, propagate(x), weight, bias)
+        return M.step(x, 1.0, (1.0, bias))
+    if transform_first(M, x, weight, usual=True):
+        return M.step(linear(x, weight), 1.0, (1.0, bias))
+    return mix(M.step(x), weight, bias)
 
 
-def chebyshev(
-    propagate: Propagate, linear: Linear, x: Tensor, weights: Sequence[Tensor], bias: Tensor | None
-) -> Tensor:
-    """Σ_k T_k(L̃) X W_k + b."""
-    count = len(weights)
+def terms(M: Operator, x: Tensor, count: int, basis: Basis) -> Iterator[Tensor]:
+    """P_k(M) X for k < count, where P₀ = I and P_{k+1} = (a M + b) P_k + c P_{k-1}."""
+    current, previous = x.to_dense(), None
+    yield current
+    for k in range(count - 1):
+        a, b, c = basis(k)
+        current, previous = M.step(current, a, (c, previous), (b, current)), current
+        yield current
+
+
+def clenshaw(M: Operator, parts: Sequence[tuple[Any, Tensor]], basis: Basis) -> Tensor:
+    """Σ_k P_k(M) c_k y_k over the pairs (c_k, y_k), by running the recurrence backwards."""
+    scale, y = parts[-1]
+    current, previous = (
+        y if isinstance(scale, float) and scale == 1 and parts[1:] else scale * y,
+        None,
+    )
+    for k in reversed(range(len(parts) - 1)):
+        (a, b, _), c = basis(k), basis(k + 1)[2]
+        current, previous = M.step(current, a, (c, previous), (b, current), parts[k]), current
+    return current
+
+
+def series(M: Operator, x: Tensor, weights: Any, count: int, bias: Bias, basis: Basis) -> Tensor:
+    """Σ_k P_k(M) X W_k + b. `weights` is a list, or one for all the terms side by side."""
+    joined = not isinstance(weights, (list, tuple))
+    first = weights if joined else weights[0]
     if count == 1:
-        return linear(x, weights[0], bias)
-    if _transform_first(x, weights[0]):
-        parts = linear(x, torch.cat(list(weights)), None).chunk(count, -1)
-        return _add(_clenshaw(propagate, parts), bias)
-    terms = chebyshev_terms(propagate, x, count)
-    if x.size(-1) < weights[0].size(0):  # one copy of narrow terms beats sums of wide products
-        joined = torch.cat([contiguous_grad(weight) for weight in weights], 1)
-        return _mix(linear, torch.cat(terms, -1), joined, bias)
-    out = linear(x, weights[0], bias)
-    for term, weight in zip(terms[1:], weights[1:]):
-        out = _add(out, _mix(linear, term, weight, None))
-    return out
+        return linear(x, first, bias)
+    if transform_first(M, x, first, terms=count if joined else 1):
+        parts = transform_each(x, weights.chunk(count, 1) if joined else weights)
+        return combine(clenshaw(M, [(1.0, part) for part in parts], basis), 1.0, [(1.0, bias)])
+    return mix_each(list(terms(M, x, count, basis)), weights, bias)
 
 
-def chebyshev_terms(propagate: Propagate, x: Tensor, count: int) -> list[Tensor]:
-    """T_k(L̃) X for k < count: T₀ = I, T₁ = L̃ and T_k = 2 L̃ T_{k-1} - T_{k-2}."""
-    terms = [x, propagate(x)] if count > 1 else [x]
-    while len(terms) < count:
-        terms.append(_add(propagate(terms[-1]).mul_(2), terms[-2], -1))
-    return terms
+def polynomial(M: Operator, x: Tensor, coefficients: Any, basis: Basis = MONOMIAL) -> Tensor:
+    """Σ_k c_k P_k(M) X."""
+    x = x.to_dense()
+    if not M.commutes:
+        parts = zip(coefficients, terms(M, x, len(coefficients), basis))
+        return functools.reduce(torch.add, (c * term for c, term in parts))
+
+    def total(M: Operator, x: Tensor, coefficients: Any) -> Tensor:
+        x = x.float() if x.itemsize < 4 else x
+        return clenshaw(M, [(c, x) for c in coefficients], basis)
+
+    return one_node.apply(M, x, coefficients, total, functools.partial(terms, basis=basis))
 
 
-def _clenshaw(propagate: Propagate, parts: Sequence[Tensor]) -> Tensor:
-    """Σ_k T_k(L̃) parts[k], by running the recurrence from the last term back to the first."""
-    current, previous = parts[-1], None
-    for part in reversed(parts[1:-1]):
-        current, previous = _add(_add(propagate(current).mul_(2), part), previous, -1), current
-    return _add(_add(propagate(current), parts[0]), previous, -1)
+def smoothed(M: Operator, x: Tensor, coefficients: Any, weight: Weight, bias: Bias) -> Tensor:
+    """(Σ_k c_k Mᵏ) X W + b."""
+    if transform_first(M, x, weight):
+        return combine(polynomial(M, linear(x, weight), coefficients), 1.0, [(1.0, bias)])
+    return mix(polynomial(M, x, coefficients), weight, bias)
 
 
-def total(parts: Sequence[Tensor | None], dtype: torch.dtype) -> Tensor:
-    """The sum of `parts`, none of which is changed."""
-    first, *rest = [part for part in parts if part is not None]
-    return sum(rest, first.to(dtype))
+def sgc(M: Operator, x: Tensor, K: int, weight: Weight, bias: Bias) -> Tensor:
+    """Mᴷ X W + b."""
+    return smoothed(M, x, [0.0] * K + [1.0], weight, bias)
 
 
-def contiguous_grad(tensor: Tensor) -> Tensor:
-    """`tensor`, through a flat view that makes its gradient contiguous.
+def ssgc(M: Operator, x: Tensor, K: int, alpha: float, weight: Weight, bias: Bias) -> Tensor:
+    """(α I + (1 - α)/K Σ_{k=1..K} Mᵏ) X W + b."""
+    return smoothed(M, x, [alpha] + [(1 - alpha) / max(K, 1)] * K, weight, bias)
 
-    Callers of `torch.autograd.grad` expect to `view` a weight's gradient, as with the built-ins.
+
+def appnp(M: Operator, x: Tensor, K: int, alpha: Any, redraw: Callable[..., Any] | None) -> Tensor:
+    """K steps of H ← (1 - α) M H + α X. `redraw` makes each step's M from the last one's."""
+    if redraw is None and M.commutes and isinstance(alpha, float):
+        return polynomial(M, x, [alpha * (1 - alpha) ** k for k in range(K)] + [(1 - alpha) ** K])
+    h = x = x.to_dense()
+    for _ in range(K):
+        M = M if redraw is None else redraw(M)
+        h = M.step(h, 1 - alpha, (alpha, x))
+    return h
+
+
+def gcn2(
+    M: Operator, x: Tensor, x_0: Tensor, alpha: Any, beta: Any, w: Tensor, w_0: Bias, bias: Bias
+) -> Tensor:
+    """((1 - α) M X + α X₀) ((1 - β) I + β W) + b. With `w_0`, X₀ has that weight of its own."""
+
+    def blend(h: Tensor, weight: Tensor, bias: Bias) -> Tensor:
+        if not isinstance(beta, float) or h.size(-2) < 2 * len(weight) or weight.itemsize < 4:
+            return combine(mix(h, weight.T), beta, [(1 - beta, h), (1.0, bias)])
+        identity = torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
+        return mix(h, identity.lerp(weight, beta).T, bias)
+
+    if w_0 is None:
+        return blend(M.step(x, 1 - alpha, (alpha, x_0)), w, bias)
+    return combine(blend(M.step(x, 1 - alpha), w, bias), 1.0, [(alpha, blend(x_0, w_0, None))])
+
+
+def mixhop(
+    M: Operator, x: Tensor, weights: dict[int, Any], powers: list[int], bias: Bias
+) -> Tensor:
+    """Mᵖ X W_p for each of `powers`, side by side, plus b."""
+    most = max(weights)
+    if transform_first(M, x, weights[most], steps=sum(weights) / max(most, 1)):
+        parts = zip(weights, transform_each(x, list(weights.values())))
+        outs = {p: polynomial(M, h, [0.0] * p + [1.0]) if p else h for p, h in parts}
+    else:
+        hops = enumerate(terms(M, x, most + 1, MONOMIAL))
+        outs = {p: (mix if p else linear)(h, weights[p]) for p, h in hops if p in weights}
+    return combine(torch.cat([outs[p] for p in powers], -1), 1.0, [(1.0, bias)])
+
+
+def arma(
+    M: Operator, x: Tensor, layers: Sequence[tuple[Tensor, Tensor, Bias]], drop: Any, act: Any
+) -> Tensor:
+    """The mean over parallel stacks of H ← act(M H W + drop(X) V + b), starting from H = X.
+
+    Each of `layers` is (W, V, b), with a first dimension for the stacks and weights of [in, out].
     """
-    return tensor.flatten().view_as(tensor)
+    stacks, h = len(layers[0][0]), x
+    axis = 0 if len(M.shape) > 2 else -3  # not where it would meet a batch of matrices
+
+    def apart(joined: Tensor) -> Tensor:
+        return joined.unflatten(-1, (stacks, -1)).movedim(-2, axis)
+
+    def side_by_side(weight: Tensor) -> Tensor:
+        return weight.transpose(0, 1).flatten(1).T
+
+    for t, (weight, root, bias) in enumerate(layers):
+        skip = apart(linear(drop(x), side_by_side(root), None if bias is None else bias.flatten()))
+        if t:
+            h = (h.movedim(axis, -3) @ weight).movedim(-3, axis)
+        elif transform_first(M, x, first := side_by_side(weight), usual=True):
+            h = apart(linear(x, first))
+        else:
+            h = act((apart(mix(M.step(x), first)) + skip).to(x.dtype))
+            continue
+        h = act(M.step(h, 1.0, (1.0, skip)).to(x.dtype))
+    return h.mean(axis) if stacks > 1 else h.squeeze(axis)
 
 
-def _mix(linear: Linear, sums: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`linear` of propagated features. They may lie outside float16's range, so it is not used."""
-    if weight.dtype != torch.float16 and not modes.autocasts_to_float16(sums):
-        return linear(sums if sums.dtype == weight.dtype else sums.to(weight.dtype), weight, bias)
-    with torch.autocast(sums.device.type, enabled=False):
-        return linear(sums, weight.to(sums.dtype), bias)
+def chebyshev_nodes(count: int) -> Tensor:
+    """The zeros of T_count, in rising order."""
+    places = torch.arange(count, dtype=torch.float64, device="cpu") + 0.5
+    return -(places * torch.pi / count).cos()
 
 
-def _transform_first(x: Tensor, weight: Tensor, surplus: float = 0) -> bool:
-    """Whether narrower messages save more than it costs to transform a block's surplus sources."""
-    outputs, inputs = weight.shape
-    # In dense multiplications, a sparse one costs about 4, and reading a feature about 8.
-    return x.layout != torch.strided or 4 * (inputs - outputs) > surplus * inputs * (outputs + 8)
+def chebyshev_values(points: Tensor, count: int) -> Tensor:
+    """T_k at each point for k < count, along a new last dimension."""
+    orders = torch.arange(count, dtype=points.dtype, device=points.device)
+    return torch.special.chebyshev_polynomial_t(points.unsqueeze(-1), orders)
 
 
-def _add(out: Tensor, term: Tensor | None, sign: int = 1) -> Tensor:
-    """`out ± term`, in at least float32. It reuses `out`, as large new buffers are slow."""
-    if term is None:
-        return out
-    if out.dtype not in (torch.float32, torch.float64):
-        out = out.float()
-    # Under vmap, `term` may have a batch dimension that `out` lacks.
-    return out.add(term, alpha=sign) if modes.transformed() else out.add_(term, alpha=sign)
+def interpolate(values: Tensor) -> Tensor:
+    """The Chebyshev coefficients of the polynomial that has `values` at `chebyshev_nodes`."""
+    count = len(values)
+    orders = torch.arange(count, dtype=values.dtype, device=values.device).unsqueeze(1)
+    # T_k(cos θ) = cos kθ, and the nodes' angles fall from π to 0.
+    basis = (orders * (count - 0.5 - orders.T) * (torch.pi / count)).cos()
+    weights = basis * (1 + orders.clamp(max=1)) / count
+    return (weights * values).sum(1) if values.ndim == 1 else weights @ values

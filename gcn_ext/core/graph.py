@@ -1,210 +1,237 @@
-"""A graph as the caller gave it, and as lists of edges."""
+"""Checked edges, from which operators are made."""
 
-from typing import Literal, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from gcn_ext.core import checks, modes
-
-Form = Literal["src_dst", "dst_src", "csr", "csc"]
-Kind = Literal["square", "block", "bipartite"]
-
-
-class GraphInput(NamedTuple):
-    """The caller's own tensors, unread. This is what an adapter makes of its framework's graph."""
-
-    form: Form
-    ids: tuple[Tensor, ...]  # one [2, E] tensor, or its two rows, or pointers and ids
-    num_src: int
-    num_dst: int
-    kind: Kind = "square"  # in a block, the dst nodes are the first of the src nodes
-    weight: Tensor | None = None
-    batch: Tensor | None = None
-    name: str = "edge_index"
-
-    def ends(self) -> tuple[Tensor, Tensor]:
-        """The source and the destination of each edge."""
-        first, second = self.ids if len(self.ids) == 2 else self.ids[0].unbind()
-        if self.form in ("csr", "csc"):
-            first = torch.repeat_interleave(first.diff())
-        return (second, first) if self.form in ("dst_src", "csr") else (first, second)
-
-    def check(self) -> None:
-        """Read the ids, and raise unless they all fit."""
-        checks.size(self.name, self.ids[-1].size(-1) + max(self.num_src, self.num_dst))
-        if len(self.ids) == 1 and self.num_src == self.num_dst:
-            checks.node_ids(self.name, self.ids[0], self.num_src)
-        else:
-            for ids, count in zip(self.ends(), (self.num_src, self.num_dst)):
-                checks.node_ids(self.name, ids, count)
-        if self.batch is not None and count_graphs(self.batch) > 1:
-            src, dst = (self.batch.index_select(0, ids.long()) for ids in self.ends())
-            if not torch.equal(src, dst):
-                raise ValueError(
-                    f"`batch` puts the two ends of edge {int((src != dst).nonzero()[0])} in "
-                    "different graphs. Pass the `batch` that belongs to these edges."
-                )
-
-
-def read_sparse(matrix: Tensor, name: str) -> GraphInput:
-    """Read a `torch.sparse` matrix as [dst, src]."""
-    checks.sparse_matrix(name, matrix, fix=".to_dense().to_sparse()")
-    form: Form
-    index: tuple[Tensor, ...]
-    if matrix.layout == torch.sparse_csr:
-        form, index, values = "csr", (matrix.crow_indices(), matrix.col_indices()), matrix.values()
-    elif matrix.layout == torch.sparse_csc:
-        form, index, values = "csc", (matrix.ccol_indices(), matrix.row_indices()), matrix.values()
-    elif matrix.is_coalesced() or matrix.requires_grad:
-        matrix = matrix.coalesce()
-        form, index, values = "dst_src", (matrix.indices(),), matrix.values()
-    else:  # Duplicates add up anyway, and coalescing would make a new graph at every call.
-        form, index, values = "dst_src", (matrix._indices(),), matrix._values()
-    rows, columns = matrix.shape
-    kind: Kind = "square" if rows == columns else "bipartite"
-    return GraphInput(form, index, columns, rows, kind, values, name=name)
-
-
-def count_graphs(batch: Tensor) -> int:
-    modes.refuse_trace("Counting the graphs in `batch`", "Export the layers without the readout.")
-    low, high = torch.stack(torch.aminmax(batch)).tolist() if len(batch) else (0, -1)
-    if low < 0 or high >= checks.MAX_SIZE:
-        raise IndexError(
-            f"`batch` must number the graphs from 0, but holds {low if low < 0 else high}."
-        )
-    return high + 1
-
-
-def sum_by(index: Tensor, values: Tensor, size: int) -> Tensor:
-    """Add row i of `values` to row `index[i]` of `size` rows of zeros."""
-    out = values.new_zeros(size, *values.shape[1:])
-    if index.dtype == torch.int32:
-        return out.index_add_(0, index, values)
-    # Of the two, only scatter_add keeps duplicate indices apart in ONNX.
-    if values.dim() > 1:
-        index = index.view(-1, *[1] * (values.dim() - 1)).expand_as(values)
-    return out.scatter_add(0, index, values)
-
-
-def align(values: Tensor, dim: int) -> Tensor:
-    """Give per-node or per-edge `values` `dim` dimensions, to broadcast against features."""
-    for _ in range(dim - values.dim()):
-        values = values.unsqueeze(1)
-    return values
-
-
-class Edges(NamedTuple):
-    """All or some of the caller's edges."""
-
-    src: Tensor
-    dst: Tensor
-    where: Tensor | None = None  # their positions, or a mask where shapes must not depend on data
-
-    def select(self, values: Tensor) -> Tensor:
-        """These edges' part of `values`, which has one row for each of the caller's edges."""
-        if self.where is None:
-            return values
-        if self.where.dtype == torch.bool:
-            return values.masked_fill(~align(self.where, values.dim()), 0)
-        return values.index_select(0, self.where)
-
-    def indices(self, diagonal: int | None) -> tuple[Tensor, Tensor]:
-        """The rows and columns of a matrix with these edges, then so many diagonal entries."""
-        if diagonal is None:
-            return self.dst, self.src
-        nodes = torch.arange(diagonal, dtype=self.dst.dtype, device=self.dst.device)
-        return torch.cat([self.dst, nodes]), torch.cat([self.src, nodes])
+from gcn_ext import checks, modes
+from gcn_ext.core.conventions import LAPLACIANS, VARIANTS
+from gcn_ext.core.operator import Operator
+from gcn_ext.core.spectrum import LambdaMax, read_lambda
+from gcn_ext.kernels import arrays, compiled, forms, snapshot
+from gcn_ext.kernels.call import entry
+from gcn_ext.kernels.pattern import Complete, Kind
+from gcn_ext.kernels.snapshot import Snapshot
 
 
 class Graph:
-    """Edge lists with ids of `dtype`, and the batch. A `padded` one reads no value."""
+    """A checked snapshot of a graph, which every layer takes in place of its framework's own.
 
+    Later writes to the caller's tensors do not reach it, so it keeps what it has prepared, and
+    using it hashes nothing. The exception is weights that are a `Parameter` or require a gradient,
+    which it reads afresh at each use. Making it again from unchanged tensors costs only a content
+    check.
+
+    Args:
+        edge_index: Sources and destinations, [2, E].
+        edge_weight: [E], or [B, E] for weights of each sample's own.
+        num_nodes: By default, the length of `batch`, or else the largest id plus one.
+        batch: The graph of each node, so that each graph has its own λ.
+    """
+
+    __module__ = "gcn_ext"
+
+    _origin = "edge_index"  # PyG adds self-loops differently to each form of graph
+    _batch_size: int | None = None  # DGL knows it, even where the last graphs are empty
+    _followed: Any = None  # weights to read afresh, and the name of their reader
+
+    @entry
     def __init__(
-        self, given: GraphInput, dtype: torch.dtype = torch.int64, padded: bool = False
+        self,
+        edge_index: Tensor,
+        edge_weight: Tensor | None = None,
+        *,
+        num_nodes: int | None = None,
+        batch: Tensor | None = None,
     ) -> None:
-        src, dst = given.ends()
-        self.edges = Edges(src.to(dtype), dst.to(dtype))
-        self.num_src, self.num_dst, self._padded = given.num_src, given.num_dst, padded
-        self.batch = None if given.batch is None else given.batch.long()
-        self.num_graphs, self.readable = 1, not (padded or modes.traced())
-        if self.batch is not None:  # where it cannot be read, the number of nodes bounds it
-            self.num_graphs = count_graphs(self.batch) if self.readable else self.num_dst
-        self._split: tuple[Edges, Edges | None] | None = None
-        self._unreached: bool | None = None
+        edge_index = forms.edge_index(edge_index)
+        if num_nodes is None and isinstance(batch, Tensor):
+            num_nodes = batch.numel()
+        if num_nodes is not None and modes.readable(edge_index):  # a traced size stays symbolic
+            num_nodes = checks.count("num_nodes", num_nodes, least=0)
+        batch = (
+            checks.batch(batch, num_nodes or 0, edge_index.device) if batch is not None else None
+        )
+        weight = self._follow(edge_weight, "samples", edge_index.size(1), edge_index.device)
+        sizes = None if num_nodes is None else (num_nodes, num_nodes)
+        self._hold(snapshot.read((edge_index,), "src_dst", sizes, "square", weight, batch))
 
-    def owners(self) -> Tensor:
-        """The graph of each node. Without a batch, that is graph 0."""
-        if self.batch is None:
-            return self.edges.dst.new_zeros(self.num_dst, dtype=torch.long)
-        return self.batch
+    @classmethod
+    @entry
+    def from_matrix(cls, matrix: Any) -> "Graph":
+        """The graph of `matrix[dst, src]`: torch dense or sparse, NumPy or SciPy.
 
-    def split(self) -> tuple[Edges, Edges | None]:
-        """The edges between two nodes, and the self-loops if there may be any."""
-        if self._split is None:
-            src, dst, _ = self.edges
-            is_loop = src == dst
-            if self._padded:
-                self._split = Edges(src, dst, ~is_loop), Edges(src, dst, is_loop)
-            elif modes.traced() or is_loop.any():
-                self._split = self._part(~is_loop), self._part(is_loop)
-            else:
-                self._split = self.edges, None
-        return self._split
-
-    def loop_nodes(self) -> Tensor:
-        loops = self.split()[1]
-        return self.edges.dst[:0] if loops is None else loops.dst
-
-    def _part(self, mask: Tensor) -> Edges:
-        where = mask.nonzero().squeeze(1)
-        src, dst, _ = self.edges
-        return Edges(src.index_select(0, where), dst.index_select(0, where), where)
-
-    def has_unreached_node(self) -> bool:
-        """Whether some destination node has no in-edge."""
-        if self._unreached is None:
-            self._unreached = not self.edges.dst.bincount(minlength=self.num_dst).all()
-        return self._unreached
-
-
-class Matrix(NamedTuple):
-    """A sparse matrix: `values` at [edges.dst, edges.src], plus a diagonal."""
-
-    graph: Graph
-    edges: Edges
-    values: Tensor
-    diagonal: Tensor | None = None
-    loop_values: Tensor | None = None  # what each of the caller's self-loops gives the diagonal
-
-    def indices(self) -> tuple[Tensor, Tensor]:
-        """The row and the column of each entry, with the diagonal last."""
-        return self.edges.indices(None if self.diagonal is None else self.graph.num_dst)
-
-    def entries(self) -> Tensor:
-        """The value of each entry, in the order of `indices`."""
-        return self.values if self.diagonal is None else torch.cat([self.values, self.diagonal])
-
-    def masked(self, mask: Tensor) -> tuple["Matrix", Tensor]:
-        """Carry a mask on the caller's edges over to the entries.
-
-        A self-loop shares its entry with the rest of the diagonal, so its factor is applied here.
+        A dense one is [N, N], or [B, N, N] for a graph per sample. Its zeros are no edges, but a
+        learnable one gets a gradient there too.
         """
-        if self.diagonal is None:
-            return self, mask
-        diagonal, loops = self.diagonal, self.graph.split()[1]
-        if loops is not None and self.loop_values is not None:
-            lost = self.loop_values * (1 - loops.select(mask))
-            diagonal = diagonal - sum_by(loops.dst, lost, self.graph.num_dst)
-        entry_mask = torch.cat([self.edges.select(mask), mask.new_ones(self.graph.num_dst)])
-        return self._replace(diagonal=diagonal), entry_mask
+        graph = object.__new__(cls)
+        found, graph._origin = forms.read_matrix(matrix, "matrix", learnable=_is_followed(matrix))
+        if _is_followed(matrix):
+            graph._followed = matrix, "matrix"
+            found = Snapshot(found.edges, checked=found.checked)
+        return graph._hold(found)
 
-    def pass_messages(self, x: Tensor) -> Tensor:
-        """The product with `x`, as plain message passing: gather, scale and sum."""
-        dim = max(x.dim(), self.values.dim())
-        x = align(x, dim)
-        messages = align(self.values, dim) * x.index_select(0, self.edges.src)
-        out = sum_by(self.edges.dst, messages, self.graph.num_dst)
-        if self.diagonal is None:
-            return out
-        return out + align(self.diagonal, dim) * x[: self.graph.num_dst]
+    @classmethod
+    @entry
+    def from_dgl(cls, graph: Any, edge_weight: Tensor | None = None) -> "Graph":
+        """A DGL graph with one edge type, a batch or a block. Weights per sample are [E, B, 1]."""
+        ours, (ids, form, sizes, kind) = object.__new__(cls), forms.dgl_ids(graph)
+        weight = ours._follow(edge_weight, "dgl", ids[1].size(0), ids[1].device)
+        batch, ours._batch_size = forms.dgl_batch(graph, kind, sizes[1])
+        return ours._hold(snapshot.read(ids, form, sizes, kind, weight, batch, "graph"))
+
+    @property
+    def num_nodes(self) -> int:
+        """The rows of features that it takes: a block's sources, or a shard's own nodes."""
+        return self._edges.num_src if self._edges.local else self._edges.num_dst
+
+    @property
+    def num_edges(self) -> int:
+        """In a dense matrix, the entries that are not zero."""
+        if isinstance(self._edges, Complete):
+            return int(torch.count_nonzero(self._now().weight))  # type: ignore[arg-type]
+        return self._edges.src.shape[0]
+
+    @entry
+    def operator(self, variant: str = "sym") -> Operator:
+        """The matrix M of a variant, with the values that the weights have now."""
+        checks.choice("variant", variant, VARIANTS)
+        return self._operator(variant, None)
+
+    @entry
+    def scaled_laplacian(
+        self, variant: str = "laplacian_sym", lambda_max: LambdaMax = None
+    ) -> Operator:
+        """L̃ = 2L/λ - I. `lambda_max` is a number, one per graph, `"exact"` or None."""
+        checks.choice("variant", variant, LAPLACIANS)
+        checks.square("Graph", self._edges.kind, "A scaled Laplacian")
+        value = read_lambda(lambda_max)
+        value = value.clone() if isinstance(value, Tensor) else value
+        return self._operator(variant, "default" if value is None else value)
+
+    def to(self, device: torch.device | str | int) -> "Graph":
+        """This graph on `device`. Learnable weights are still followed."""
+        edges, graph = self._edges.tensors(), self._snapshot
+        if (src := edges.src.to(device)) is edges.src:
+            return self
+        other, weight = object.__new__(type(self)), graph.weight
+        if weight is not None and src.device.type == "mps":
+            weight = weight.float()
+        weight, batch = (t if t is None else t.to(device) for t in (weight, graph.batch))
+        found = Snapshot(
+            edges.like(src, edges.dst.to(device)), weight, batch, graph.checked, graph.signed
+        )
+        vars(other).update(vars(self))
+        return other._hold(found)
+
+    def _listed_edges(self) -> int:
+        """How many weights may come beside this graph."""
+        if self._followed or self._snapshot.weight is not None:
+            raise ValueError(
+                "`edge_weight` was given beside a `Graph` that holds its own weights. Leave it "
+                "out, or make the `Graph` without weights."
+            )
+        return self._edges.tensors().src.size(0)
+
+    def _follow(self, weight: Any, reader: str, count: int, device: torch.device) -> Tensor | None:
+        """The weights to copy into the snapshot, which are none if they are to be followed."""
+        if weight is None:
+            return None
+        checked = forms.WEIGHTS[reader](weight, count, device)
+        if not _is_followed(weight):
+            return checked.clone() if checked.ndim > 1 and checked.size(-1) > 1 else checked
+        if modes.readable(weight):
+            checks.finite("edge_weight", weight)
+        self._followed = weight, reader
+        return None
+
+    def _hold(self, graph: Snapshot) -> "Graph":
+        self._snapshot, self._edges = graph, graph.edges
+        self._views: dict[Any, Snapshot] = {}
+        if graph.checked:
+            compiled.hold(graph)
+        return self
+
+    def _now(
+        self, weight: Tensor | None = None, batch: Tensor | None = None, view: Any = None
+    ) -> Snapshot:
+        """The snapshot for one call, with what came beside it, and seen as (kind, reversed)."""
+        graph = self._snapshot
+        if self._followed:
+            source, reader = self._followed
+            ids = graph.edges.tensors().src
+            source = source.to(ids.device)
+            if reader == "matrix" and not isinstance(graph.edges, Complete):
+                graph = forms.read_matrix(source, "matrix", learnable=True)[0]
+            else:
+                weight = (
+                    source
+                    if reader == "matrix"
+                    else forms.WEIGHTS[reader](source, len(ids), ids.device)
+                )
+        if view is not None:
+            graph = self._view(graph, *view)
+            weight = (
+                weight.mT
+                if view[1] and isinstance(graph.edges, Complete) and weight is not None
+                else weight
+            )
+        return snapshot.attach(graph, weight, batch)
+
+    def _view(self, graph: Snapshot, kind: Kind, reverse: bool) -> Snapshot:
+        keep = graph is self._snapshot and graph.checked and modes.eager()
+        if keep and (kind, reverse) in self._views:
+            return self._views[kind, reverse]
+        found = graph.viewed(kind, reverse)
+        if keep:
+            self._views[kind, reverse] = found
+        return found
+
+    def _operator(self, variant: str, lambda_max: Any) -> Operator:
+        graph = self._now()
+        if (
+            self._followed
+            and graph.weight is not None
+            and (not graph.checked or graph.memo is None)
+        ):
+            graph = graph.weighted(graph.weight.clone())
+        dtype = torch.float32 if graph.weight is None else arrays.wide(graph.weight.dtype)
+        operator = Operator(graph, variant, dtype, None, lambda_max)
+        return operator.hold() if modes.eager() else operator
+
+    def __repr__(self) -> str:
+        return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Tensors and plain values alone, so that every later release can open it."""
+        graph, edges = self._snapshot, self._edges.tensors()
+        if not edges.local:
+            raise ValueError("A shard belongs to its process group. Store its edges instead.")
+        return {
+            "ids": None if isinstance(edges, Complete) else (edges.src, edges.dst),
+            "sizes": (edges.num_src, edges.num_dst),
+            "kind": edges.kind,
+            "weight": graph.weight,
+            "batch": graph.batch,
+            "batch_size": self._batch_size,
+            "origin": self._origin,
+            "followed": self._followed,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._origin, self._followed = state["origin"], state["followed"]
+        self._batch_size, weight = state["batch_size"], state["weight"]
+        if state["ids"] is not None:
+            ids, sizes, kind = state["ids"], state["sizes"], state["kind"]
+            self._hold(snapshot.read(ids, "src_dst", sizes, kind, weight, state["batch"]))
+        elif weight is not None:
+            self._hold(forms.read_matrix(weight, "matrix")[0])
+        else:
+            self._hold(Snapshot(Complete(state["sizes"][0], self._followed[0].device)))
+
+
+def _is_followed(weight: Any) -> bool:
+    return isinstance(weight, Tensor) and (
+        weight.requires_grad or isinstance(weight, torch.nn.Parameter)
+    )

@@ -1,20 +1,104 @@
 """λ in all its forms, and the scaled Laplacian L̃ = 2L/λ - I."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from gcn_ext.core import checks, modes
-from gcn_ext.core.eigen import spectral_radii
-from gcn_ext.core.graph import Matrix, sum_by
-from gcn_ext.core.variants import Convention
+from gcn_ext import checks, modes
+from gcn_ext.core.conventions import Convention
+from gcn_ext.core.radius import spectral_radius
+from gcn_ext.kernels import arrays
+from gcn_ext.kernels.arrays import Array
+from gcn_ext.kernels.matrix import Matrix
+from gcn_ext.kernels.snapshot import Snapshot
 
 LambdaMax = float | Sequence[float] | Tensor | Literal["exact"] | None
-Solver = Callable[[Tensor, Tensor, Tensor, Tensor, int, bool], tuple[Tensor, Tensor]]
+
+
+def rescale(L: Matrix, graph: Snapshot, rule: Convention, lambda_max: Any, check: bool) -> Matrix:
+    """L̃ = 2L/λ - I. Without `check`, no value is read, and a bad λ gives NaN."""
+    if isinstance(lambda_max, str) and lambda_max == "default" and is_two(rule, graph.signed):
+        lambda_max = 2.0
+    if isinstance(lambda_max, float):
+        if lambda_max < torch.finfo(L.dtype).tiny:
+            raise _bad_lambda(f"{lambda_max}, which is zero in {L.dtype}")
+        half: Array = lambda_max / 2
+        dst = L.dst if half == 1 else L.dst * half
+    else:
+        L = L.tensors()
+        half = _per_node(L, graph, rule, lambda_max, check) / 2
+        dst = L.dst * half if isinstance(L.dst, float) else _times(L.dst, half)
+    return Matrix(L.edges, L.dtype, L.values, dst, L.src, (L.diagonal - half) / half)
+
+
+def is_two(rule: Convention, signed: bool) -> bool:
+    """Whether the default λ is 2, on a graph that may have negative weights if `signed`."""
+    return bool(rule.dst_power or rule.src_power) and not (rule.peak and signed)
+
+
+def _times(divisor: Tensor, factor: Tensor) -> Tensor:
+    """Their product, with a finite gradient where a zero degree has made `divisor` infinite."""
+    infinite = divisor.isinf()
+    return torch.where(infinite, divisor, divisor.masked_fill(infinite, 1) * factor)
+
+
+def _per_node(L: Matrix, graph: Snapshot, rule: Convention, lambda_max: Any, check: bool) -> Tensor:
+    """The λ of each node's graph."""
+    edges, owner, size = L.edges, graph.owners(), graph.num_graphs()
+    if not isinstance(lambda_max, str):
+        value = _given(lambda_max, L, graph, size)
+    elif lambda_max == "exact":
+        value = modes.outside_compiler(spectral_radius)(graph, rule, L, size)
+    else:
+        largest = arrays.column(L.full_diagonal(), L.values)
+        if rule.peak and graph.signed:
+            largest = torch.maximum(largest, edges.largest_in(L.scaled(L.values)))
+        value = 2 * edges.peak(largest, owner, size)
+
+    # Where L is zero, any λ gives L̃ = -I. Without negative weights, only there is ours zero.
+    if isinstance(lambda_max, str) and not graph.signed:
+        return arrays.take(value.masked_fill(value == 0, 1), owner)
+    if isinstance(lambda_max, tuple) and min(lambda_max) >= torch.finfo(torch.float32).tiny:
+        return arrays.take(value, owner)
+    magnitude = arrays.column(L.full_diagonal(), L.values).abs()
+    magnitude = (magnitude + edges.total("in", L.scaled(L.values).abs())).detach()
+    is_zero = edges.peak(magnitude, owner, value.size(arrays.axis(value))) == 0
+    value = torch.where(is_zero & (value == 0), 1, value)
+    good = (value > 0) & (value < math.inf)
+    if check and not good.all():
+        bad = int((~good).flatten().nonzero()[0])
+        raise ValueError(
+            f"`lambda_max` must be positive and finite, but is {value.flatten()[bad].item():g} for "
+            f"graph {bad}. Pass a positive number."
+        )
+    return arrays.take(value.masked_fill(~good, math.nan), owner)
+
+
+def _given(lambda_max: Any, L: Matrix, graph: Snapshot, size: int) -> Tensor:
+    """The caller's numbers, as one for each graph."""
+    ids = L.edges.src
+    if isinstance(lambda_max, tuple) and modes.capturing(ids):
+        modes.refuse_recording(ids, "A list as `lambda_max`", "Pass a tensor on the GPU.")
+    if isinstance(lambda_max, Tensor):
+        value = lambda_max.flatten().to(L.dtype).to(ids.device)
+    else:
+        value = torch.tensor(lambda_max, dtype=L.dtype, device=ids.device)
+    given, weight = value.size(0), L.values
+    if given == 1:
+        return arrays.column(value.expand(size), weight)
+    if graph.batch is None and weight is not None and weight.shape[:-2] == (given,):
+        return value.view(-1, 1, 1)  # one for each sample
+    # More are allowed with a batch, since it cannot show empty graphs at its end.
+    if graph.batch is None or (modes.readable(ids) and given < size):
+        raise ValueError(
+            f"`lambda_max` has {given} entries, but the input holds {size} graph(s). Pass one "
+            "number, or one per graph together with `batch`."
+        )
+    return arrays.column(value, weight)
 
 
 def read_lambda(value: Any) -> LambdaMax:
@@ -51,116 +135,3 @@ def _bad_lambda(found: str) -> ValueError:
         "`lambda_max` must be a positive finite number, one such number per graph, 'exact' or "
         f"None, but got {found}."
     )
-
-
-def default_is_two(rule: Convention, weighted: bool) -> bool:
-    """Whether `lambda_max=None` is 2 whatever the graph."""
-    return bool(rule.dst_power or rule.src_power) and not (rule.peak and weighted)
-
-
-def rescale(
-    laplacian: Matrix, rule: Convention, lambda_max: LambdaMax, check: bool, solve: Solver
-) -> Matrix:
-    """L̃ = 2L/λ - I. Without `check`, no value is read, and a bad λ gives NaN."""
-    graph, edges, values, diagonal, loop_values = laplacian
-    assert diagonal is not None
-    if isinstance(lambda_max, float):
-        if lambda_max < torch.finfo(values.dtype).tiny:
-            raise _bad_lambda(f"{lambda_max}, which is zero in {values.dtype}")
-        half = lambda_max / 2
-        parts = [None if part is None else part / half for part in (diagonal - half, loop_values)]
-        return Matrix(graph, edges, values / half, *parts)
-    halves = _per_node(laplacian, rule, lambda_max, check, solve) / 2
-    if loop_values is not None:
-        loop_values = loop_values / halves.index_select(0, graph.loop_nodes())
-    values = values / halves.index_select(0, edges.dst)
-    return Matrix(graph, edges, values, diagonal / halves - 1, loop_values)
-
-
-def _per_node(
-    laplacian: Matrix, rule: Convention, lambda_max: LambdaMax, check: bool, solve: Solver
-) -> Tensor:
-    """The λ of each node's graph."""
-    graph, entries = laplacian.graph, laplacian.entries()
-    node_owner, size = graph.owners(), graph.num_graphs
-    owner = node_owner.index_select(0, laplacian.indices()[0])
-    if lambda_max is None:
-        first = 0 if rule.peak else laplacian.values.size(0)
-        peak = entries.new_zeros(size).scatter_reduce(0, owner[first:], entries[first:], "amax")
-        value = 2 * peak
-    elif isinstance(lambda_max, str):
-        value = spectral_radius(laplacian, solve)
-    else:
-        value = torch.as_tensor(lambda_max, dtype=entries.dtype, device=entries.device).flatten()
-        given = value.size(0)
-        # More are allowed with a batch, since it cannot show empty graphs at its end.
-        if given == 1:
-            value = value.expand(size)
-        elif graph.batch is None or (graph.readable and given < size):
-            raise ValueError(
-                f"`lambda_max` has {given} entries, but the input holds {size} graph(s). Pass one "
-                "number, or one per graph together with `batch`."
-            )
-
-    is_zero = sum_by(owner, entries.detach().abs(), value.size(0)) == 0
-    value = value.masked_fill(is_zero & (value == 0), 1)  # any λ gives L̃ = -I there
-    good = (value > 0) & (value < math.inf)
-    if check and not good.all():
-        bad = int((~good).nonzero()[0])
-        raise ValueError(
-            f"`lambda_max` must be positive and finite, but is {value[bad].item():g} for graph "
-            f"{bad}. Pass a positive number."
-        )
-    return value.masked_fill(~good, math.nan).index_select(0, node_owner)
-
-
-def spectral_radius(laplacian: Matrix, solve: Solver = spectral_radii) -> Tensor:
-    """The spectral radius of each graph's part of `laplacian`, with a first-order gradient."""
-    modes.refuse_trace("`lambda_max='exact'`", "Pass `gcn_ext.lambda_max(...)` as an input.")
-    graph, entries = laplacian.graph, laplacian.entries()
-    gradient = entries.requires_grad or modes.transformed()
-    rows, columns = laplacian.indices()
-    return _Radius.apply(entries, rows, columns, graph.owners(), graph.num_graphs, gradient, solve)[
-        0
-    ]
-
-
-class _Radius(torch.autograd.Function):
-    """The solver's radii and their slopes in each entry, visible to autograd and `torch.func`."""
-
-    @staticmethod
-    def forward(*args: Any) -> tuple[Tensor, Tensor]:
-        *problem, solve = args
-        radius, slope = solve(*problem)
-        return radius.clone(), slope.clone()  # `solve` may hand out what it has cached
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-        _, rows, _, owner, ctx.size, *_ = inputs
-        ctx.save_for_backward(rows, owner, output[1])
-        ctx.save_for_forward(rows, owner, output[1])
-        ctx.set_materialize_grads(False)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        if grads[1] is not None:
-            raise ValueError(
-                "`lambda_max='exact'` has no second derivative in the edge weights. Pass "
-                "`gcn_ext.lambda_max(...).detach()` instead."
-            )
-        rows, owner, slope = ctx.saved_tensors
-        return None if grads[0] is None else grads[0][owner[rows]] * slope, *[None] * 6
-
-    @staticmethod
-    def jvp(ctx: Any, *tangents: Any) -> tuple[Tensor, Tensor]:
-        rows, owner, slope = ctx.saved_tensors
-        change = slope * tangents[0]
-        return sum_by(owner[rows], change, ctx.size), change * math.nan  # no second derivative
-
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None, ...], *args: Any) -> Any:
-        results = [
-            _Radius.apply(*[a if d is None else a.select(d, i) for a, d in zip(args, in_dims)])
-            for i in range(info.batch_size)
-        ]
-        return tuple(torch.stack(part) for part in zip(*results)), (0, 0)

@@ -2,92 +2,60 @@
 
 from typing import Any
 
-import dgl
-import torch
 from torch import Tensor
 
-from gcn_ext.core import checks, modes
-from gcn_ext.core.graph import GraphInput, Kind
-from gcn_ext.kernels import cache
+from gcn_ext import checks
+from gcn_ext.core.graph import Graph
+from gcn_ext.kernels import forms, snapshot
+from gcn_ext.kernels.snapshot import Snapshot
 
 
-def check_graph(graph: Any) -> None:
-    if isinstance(graph, dgl.DGLGraph):
-        return
-    fix = (
-        "Layers take the graph first, then the features. For a dense adjacency A[dst, src], pass "
-        "`dgl.from_scipy(scipy.sparse.coo_matrix(A.T), eweight_name='w')`."
-    )
-    if isinstance(graph, list):
-        fix = "Only `GCN` takes a list of blocks."
-    raise TypeError(f"`graph` must be a DGLGraph, but got {checks.describe(graph)}. {fix}")
+def read_graph(
+    graph: Any,
+    weight: Any,
+    x: Tensor,
+    batched: bool = False,
+    pair: bool = False,
+    per_feature: bool = False,
+) -> Snapshot:
+    """The graph over `x` of [..., N, F], if `batched` with the graph of each node.
 
-
-def read_graph(graph: Any, weight: Any, feat: Tensor, per_feature: bool = False) -> GraphInput:
-    """The graph over nodes-first `feat`. With `per_feature`, weights may broadcast against it."""
-    if len(relations := graph.canonical_etypes) != 1:
-        raise ValueError(
-            f"`graph` must have one edge type, but has {len(relations)}. Pass `graph[etype]`, or "
-            "wrap the layer in `dgl.nn.HeteroGraphConv`."
-        )
-    src_type, _, dst_type = relations[0]
-    kind: Kind = "bipartite" if src_type != dst_type else "block" if graph.is_block else "square"
-    num_src, num_dst = graph.num_src_nodes(src_type), graph.num_dst_nodes(dst_type)
-    if kind == "block" and num_dst > num_src:
-        kind = "bipartite"
-    if feat.size(0) != num_src:
-        raise ValueError(
-            f"`feat` has {feat.size(0)} nodes, but `graph` has {num_src} source nodes. Pass one "
-            "row for each."
-        )
-    src, dst = _edges(graph)
-    checks.device("graph", src, feat.device)
-    if weight is not None:
-        weight = _read_weight(weight, src.size(0), feat, per_feature)
-    return GraphInput("src_dst", (src, dst), num_src, num_dst, kind, weight, None, "graph")
-
-
-def _edges(graph: Any) -> tuple[Tensor, Tensor]:
-    """`graph.edges()`, which is slow to call but returns views of the graph's own arrays.
-
-    The views are kept, and show any write to the arrays. Whatever adds or removes a node or an edge
-    gives the graph a new `_graph`, for which DGL has no public name.
+    With `per_feature`, weights may broadcast against features in any way.
     """
-    arrays = graph._graph
-    if (entry := cache.find(("dgl", id(arrays)))) is not None:
-        return entry.value
-    try:
-        with cache.lasting():
-            ends = graph.edges()
-    except dgl.DGLError:  # the graph is restricted to a compressed format
-        return graph.formats("coo").edges()
-    if modes.eager():
-        # `graph[etype]` is new at every call, but has its parent's arrays and table of edge data.
-        table = graph._edge_frames[0]
-        earlier = cache.find(("dgl", id(table)))
-        if earlier is not None and _place(earlier.value) == _place(ends):
-            ends = earlier.value
-        for owner in arrays, table:
-            cache.store(("dgl", id(owner)), (), ends, 0, [owner])
-    return ends
+    if isinstance(graph, Graph):
+        checks.rows("feat", x, graph.num_nodes)
+        checks.device("graph", graph._edges.tensors().src, x.device)
+        if weight is not None:
+            weight = _read_weight(weight, graph._listed_edges(), x, per_feature)
+        view = ("bipartite", False) if pair and graph._edges.kind == "square" else None
+        found = graph._now(weight, None, view)
+        if weight is None and found.weight is not None:
+            checks.samples("feat", x, found.weight.shape[:-2])
+        return found
+    ids, form, sizes, kind = forms.dgl_ids(graph)
+    checks.rows("feat", x, sizes[0])
+    if not (x.is_cpu and ids[1].is_cpu):
+        checks.device("graph", ids[1], x.device)
+    if weight is not None:
+        weight = _read_weight(weight, ids[1].shape[0], x, per_feature)
+    batch = forms.dgl_batch(graph, kind, sizes[1])[0] if batched else None
+    kind = "bipartite" if pair and kind == "square" else kind
+    return snapshot.read(ids, form, sizes, kind, weight, batch, "graph")
 
 
-def _place(ends: tuple[Tensor, Tensor]) -> list[object]:
-    return [(ids.data_ptr(), ids.shape, ids.dtype, ids.device) for ids in ends]
+def _read_weight(weight: Any, count: int, x: Tensor, per_feature: bool) -> Tensor:
+    found = forms.dgl_weight(weight, count, x.device)
+    if found.ndim == 1 or (found.numel() == count > 0 and found.ndim <= x.ndim):
+        return found.reshape(count) if found.ndim > 1 else found
+    if not per_feature and (found.ndim != 3 or found.size(-1) != 1):
+        raise ValueError(
+            f"`edge_weight` must have shape [{count}], or [{count}, B, 1] with weights for each "
+            f"sample, but got {checks.describe(weight)}."
+        )
+    checks.samples("feat", x, found.shape[:-2], least=2 if per_feature else 3)
+    return found
 
 
-def _read_weight(weight: Any, count: int, feat: Tensor, per_feature: bool) -> Tensor:
-    if per_feature and isinstance(weight, Tensor) and weight.dim() > 1 and len(weight) == count:
-        if weight.shape[1:].numel() == 1 and weight.dim() <= feat.dim():
-            weight = weight.reshape(count)
-        elif weight.layout == torch.strided and not weight.is_complex():
-            checks.device("edge_weight", weight, feat.device)
-            return weight
-    return checks.vector("edge_weight", weight, count, "edge", feat.device)
-
-
-def with_batch(given: GraphInput, graph: Any) -> GraphInput:
-    """Add the graph of each node, if `graph` is a batch of several."""
-    if given.kind != "square" or len(sizes := graph.batch_num_nodes()) == 1:
-        return given
-    return given._replace(batch=torch.repeat_interleave(sizes, output_size=given.num_dst))
+def batch_size(graph: Any) -> int | None:
+    """The number of graphs, unless only a `batch` vector tells."""
+    return graph._batch_size if isinstance(graph, Graph) else graph.batch_size

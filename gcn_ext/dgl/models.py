@@ -6,12 +6,13 @@ import dgl
 import torch
 from torch import Tensor, nn
 
-from gcn_ext.core import checks, coarsening, modes
-from gcn_ext.core.coarsening import Coarse
-from gcn_ext.core.graph import GraphInput
-from gcn_ext.core.models import ChebNetBase, ClassifierBase, GCNBase
-from gcn_ext.dgl.graph import check_graph, read_graph, with_batch
-from gcn_ext.dgl.layers import ChebConv, GraphConv
+from gcn_ext import checks
+from gcn_ext.core import coarsening
+from gcn_ext.dgl.graph import batch_size, read_graph
+from gcn_ext.dgl.layers import ChebConv, ChebIIConv, GraphConv
+from gcn_ext.kernels.call import entry
+from gcn_ext.kernels.snapshot import Snapshot
+from gcn_ext.nn.models import ChebNetBase, ChebNetIIBase, ClassifierBase, GCNBase
 
 
 class GCN(GCNBase):
@@ -61,24 +62,35 @@ class ChebNet(ChebNetBase):
         return self._run(feat, lambda _, conv, h: conv(graph, h, edge_weight=eweight))
 
 
+class ChebNetII(ChebNetIIBase):
+    """Linear layers, then one learned `ChebIIConv`, named `filter` (He, Wei and Wen 2022)."""
+
+    _layer = ChebIIConv
+
+    def forward(self, graph: Any, feat: Tensor, eweight: Tensor | None = None) -> Tensor:
+        """Logits per node. See `ChebConv.forward`."""
+        return self.filter(graph, self._transform("feat", feat), edge_weight=eweight)
+
+
 class GraphClassifier(ClassifierBase):
     """`GraphConv` layers with coarsenings between them, a readout and a linear layer."""
 
     _layer = GraphConv
 
     def forward(self, graph: Any, feat: Tensor, eweight: Tensor | None = None) -> Tensor:
-        """Logits of shape [graphs, out], for a graph or a batch from `dgl.batch`."""
-        given, size = modes.outside_compiler(_read_batch)(graph, feat, eweight)
-        return self._run(feat, graph, eweight, given, size)
+        """Logits of shape [graphs, out], for a graph or a batch from `dgl.batch`.
+
+        For `feat` of [N, B, in] they are [B, out], or on a batch, [B, graphs, out].
+        """
+        checks.features("feat", feat, dim=3 if getattr(feat, "ndim", 0) == 3 else 2)
+        x = _swapped(feat)
+        return self._run(x, graph, eweight, *_read_batch(graph, x, eweight))
 
     def _convolve(self, conv: nn.Module, x: Tensor, graph: Any, weight: Tensor | None) -> Tensor:
-        return conv(graph, x, edge_weight=weight)
+        return _swapped(conv(graph, _swapped(x), edge_weight=weight))
 
     def _sees_coarse_graph(self, conv: Any) -> None:
         conv.set_allow_zero_in_degree(True)  # a component can shrink to one node
-
-    def _graph_of(self, coarse: Coarse) -> Any:
-        return modes.outside_compiler(_as_graph)(coarse, torch.int64)
 
 
 def coarsen(
@@ -96,21 +108,23 @@ def coarsen(
         `(graph, feat, edge_weight, cluster)`. The graph is batched as the input was, and
             `cluster[i]` is the node that node i became.
     """
+    checks.features("feat", feat, dim=2)
     given, size = _read_batch(graph, feat, edge_weight)
-    coarse = coarsening.coarsen(given, feat, pool)
-    smaller = _as_graph(coarse, graph.idtype)
+    coarse, idtype = coarsening.coarsen(given, feat, pool), getattr(graph, "idtype", torch.int64)
+    smaller = dgl.graph(tuple(coarse.edge_index), num_nodes=len(coarse.x), idtype=idtype)
     owners = coarse.batch, coarse.batch[coarse.edge_index[0]]
-    nodes, edges = (owner.bincount(minlength=size).to(graph.idtype) for owner in owners)
+    count = size or given.num_graphs()
+    nodes, edges = (owner.bincount(minlength=count).to(idtype) for owner in owners)
     smaller.set_batch_num_nodes(nodes)
     smaller.set_batch_num_edges(edges)
     return smaller, coarse.x, coarse.edge_weight, coarse.cluster
 
 
-def _read_batch(graph: Any, feat: Tensor, weight: Tensor | None) -> tuple[GraphInput, int]:
-    check_graph(graph)
-    checks.features("feat", feat, dim=2)
-    return with_batch(read_graph(graph, weight, feat), graph), graph.batch_size
+@entry
+def _read_batch(graph: Any, x: Tensor, weight: Tensor | None) -> tuple[Snapshot, int | None]:
+    return read_graph(graph, weight, x, batched=True), batch_size(graph)
 
 
-def _as_graph(coarse: Coarse, idtype: torch.dtype) -> Any:
-    return dgl.graph(tuple(coarse.edge_index), num_nodes=len(coarse.x), idtype=idtype)
+def _swapped(x: Tensor) -> Tensor:
+    """Between DGL's [N, B, F] and [B, N, F]."""
+    return x.transpose(0, 1) if x.ndim == 3 else x

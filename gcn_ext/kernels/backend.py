@@ -7,40 +7,50 @@ from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor
 
-from gcn_ext.core import checks
+from gcn_ext import checks
+from gcn_ext.kernels.arrays import Array
 
 
 class Layout(Protocol):
-    """The positions of a sparse matrix's entries, given as int32, in a backend's own storage."""
+    """The positions of a sparse matrix's entries, in a backend's own storage.
 
-    def __init__(self, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> None: ...
+    With `loops`, the entries on the diagonal among the first so many are zeros, and may be skipped.
+    """
 
-    def load(self, values: Tensor) -> Any:
+    def __init__(self, rows: Array, columns: Array, shape: tuple[int, int], loops: int) -> None: ...
+
+    def load(self, values: Array) -> Any:
         """The matrix with these values, which come in the order of `rows` and `columns`."""
 
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
         """The entries of `left @ right.T` at these positions, in the same order."""
 
 
-class Kernel(NamedTuple):
-    """A backend: its storage, and the product of a loaded matrix with dense [N, F] features."""
+class Backend(NamedTuple):
+    """A storage, and the product of dense [N, F] features with a loaded matrix, without gradients.
+
+    One that `broadcasts` also takes values of [E, C, 1] with features of [N, C, F].
+    """
 
     layout: type[Layout]
-    multiply: Callable[[Any, Tensor], Tensor]
+    multiply: Callable[[Tensor, Any], Tensor]
+    broadcasts: bool = False
 
 
 _chosen: ContextVar[str] = ContextVar("gcn_ext_kernel", default="auto")
+chosen = _chosen.get
 
 
 @contextmanager
 def use_kernel(name: str) -> Iterator[None]:
-    """Choose the sparse kernel for the layers that this thread calls inside a `with` block.
+    """Choose how the products that this thread asks for inside a `with` block are computed.
 
     Args:
         name: `"auto"` is the tuned kernel on the CPU and the framework's on a GPU.
-            `"framework"` is PyG's `spmm` or DGL's `gspmm` on any device.
+            `"framework"` is a GPU's route on any device: PyG's `spmm`, DGL's `gspmm`, or outside
+            our layers torch's CSR product. `"per_edge"` is plain message passing.
     """
-    checks.choice("name", name, ("auto", "framework"))
+    checks.choice("name", name, ("auto", "framework", "per_edge"))
     token = _chosen.set(name)
     try:
         yield
@@ -48,5 +58,6 @@ def use_kernel(name: str) -> Iterator[None]:
         _chosen.reset(token)
 
 
-def uses_framework(x: Tensor) -> bool:
-    return not x.is_cpu or _chosen.get() == "framework"
+def on_device(like: Tensor) -> bool:
+    """Whether to work as on a GPU, where reading a value makes the host wait."""
+    return not like.is_cpu or chosen() == "framework"

@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-_LARGE = 2**25  # bytes; glibc reuses no buffer of this size
+LARGE = 2**25  # bytes; glibc reuses no buffer of this size
 _PIECE = 2**23
+_HUGE_PAGES = 14  # Linux's MADV_HUGEPAGE, which some builds of `mmap` do not name
 
 
 def empty(count: int, width: int, like: Tensor) -> Tensor:
@@ -20,7 +21,7 @@ def empty(count: int, width: int, like: Tensor) -> Tensor:
     out = like.new_empty(count, width)
     if _wants_huge_pages(out.nbytes):
         address = ctypes.c_void_p(out.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE)
-        ctypes.CDLL(None).madvise(address, ctypes.c_size_t(out.nbytes), mmap.MADV_HUGEPAGE)
+        ctypes.CDLL(None).madvise(address, ctypes.c_size_t(out.nbytes), _HUGE_PAGES)
     return out
 
 
@@ -33,11 +34,11 @@ def by_rows(compute: Callable[[int, int], Tensor], count: int, width: int, like:
     row_bytes = width * like.element_size()
     if not _wants_huge_pages(count * row_bytes):
         return compute(0, count)
-    out, step = empty(count, width, like), max(_PIECE // row_bytes, 1)
+    out, step = empty(count, width, like), 1 << (_PIECE // row_bytes | 1).bit_length() - 1
     for start in range(0, count, step):
         out[start : start + step] = compute(start, min(start + step, count))
     return out
 
 
 def _wants_huge_pages(size: int) -> bool:
-    return size >= _LARGE and sys.platform == "linux"
+    return size >= LARGE and sys.platform == "linux"

@@ -1,90 +1,91 @@
-"""A process-wide store of what was computed from tensors, with a record of their contents.
+"""A process-wide store of what was made from tensors, with a record of their contents.
 
 An entry is found by where its tensors live, but trusted only once their contents match its record,
-since NumPy, DGL and `.data` all write without torch noticing. Entries never change, and each step
-here is one atomic dict operation, so there is no lock for an interrupt or a fork to leave held.
+since NumPy, DGL and `.data` all write without torch noticing. Each step here is one atomic dict
+operation, so there is no lock for an interrupt or a fork to leave held.
 """
 
 import weakref
-from collections.abc import Hashable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterable
+from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
 
-MAX_ENTRIES = 256
-MAX_SIZE = 2**24  # nodes and edges, over all entries
-MIN_ENTRIES = 16  # the newest stay whatever their size
+from gcn_ext.kernels import arrays
 
-# A 128-bit hash on the CPU, where it reads half the memory of a comparison. A copy on a GPU.
-Record = bytes | Tensor
+MAX_BYTES = 2**29
+MIN_ENTRIES = 16  # the newest stay whatever their size, or large graphs would never be reused
+_OVERHEAD = 4096  # bytes of Python objects in an entry
 
-
-class Entry(NamedTuple):
-    records: tuple[Record, ...]
-    value: Any
-    size: int
-    watchers: list[weakref.ref[Any]]  # a reference calls back only while it is itself alive
-
+# A record, a value, and references to the owners, which call back only while they are alive.
+Entry = tuple[Any, Any, list[weakref.ref[Any]]]
 
 _entries: dict[Hashable, Entry] = {}  # from least to most recently used
+_unswept = 0  # about how many bytes have come since the entries were last measured
 
 
 def find(key: Hashable) -> Entry | None:
-    """The entry under `key`. It may be stale: see `matches`."""
+    """The entry under `key`. It may be stale, so check its record."""
     entry = _entries.pop(key, None)
     if entry is not None:
         _entries[key] = entry
     return entry
 
 
-def store(
-    key: Hashable, records: Iterable[Record], value: Any, size: int, owners: Iterable[object]
-) -> Entry:
-    """Keep `value` until one of `owners` dies, or newer entries push it out."""
+def store(key: Hashable, record: Any, value: Any, edges: int, owners: Iterable[object]) -> None:
+    """Keep `value`, made from so many edges, until one of `owners` dies or it is pushed out."""
+    global _unswept
 
     def forget(_: object, entries: dict[Hashable, Entry] = _entries) -> None:
         entries.pop(key, None)
 
-    entry = Entry(tuple(records), value, size, [weakref.ref(owner, forget) for owner in owners])
-    _entries[key] = entry
-    if len(_entries) > MIN_ENTRIES:
-        total = 0
-        for age, (other, held) in enumerate(reversed(_entries.copy().items())):
-            total += held.size
-            if age >= MAX_ENTRIES or (age >= MIN_ENTRIES and total > MAX_SIZE):
+    _entries[key] = record, value, [weakref.ref(owner, forget) for owner in owners]
+    _unswept += _OVERHEAD + 32 * edges
+    if _unswept > MAX_BYTES // 8 and len(_entries) > MIN_ENTRIES:
+        _unswept, seen, total = 0, set[int](), 0
+        for age, (other, entry) in enumerate(reversed(_entries.copy().items())):
+            total += _OVERHEAD + nbytes(entry[:2], seen)
+            if age >= MIN_ENTRIES and total > MAX_BYTES:
                 _entries.pop(other, None)
-    return entry
 
 
-def lasting() -> AbstractContextManager[Any]:
-    """Make tensors that a later call can use in any grad mode."""
-    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
+def trim(keys: list[Hashable], beside: object, limit: int) -> None:
+    """Drop the first of `keys`, bar one, until their entries and `beside` fit in `limit` bytes."""
+    keys[:] = [key for key in keys if key in _entries]
+    while len(keys) > 1 and nbytes([beside, *map(_entries.get, keys)], set()) > limit:
+        for key in keys[:1]:
+            _entries.pop(key, None)
+        del keys[:1]
+
+
+def nbytes(value: Any, seen: set[int]) -> int:
+    """The bytes in the arrays that `value` holds, each counted once."""
+    if isinstance(value, Tensor) and value.layout == torch.sparse_csr:
+        value = [value.crow_indices(), value.col_indices(), value.values()]
+    if isinstance(value, (Tensor, np.ndarray)):
+        place = value.data_ptr() if isinstance(value, Tensor) else value.ctypes.data
+        size = 0 if place in seen else value.nbytes
+        seen.add(place)
+        return size
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (tuple, list)):
+        return sum(nbytes(item, seen) for item in value)
+    if type(value).__module__.startswith("gcn_ext.") and hasattr(value, "__dict__"):
+        return nbytes(vars(value), seen) + getattr(value, "hidden_bytes", 0)
+    return 0
 
 
 def digest(tensor: Tensor) -> bytes:
+    """A 128-bit hash of a CPU tensor, which reads half the memory that a comparison would."""
     if not tensor.is_contiguous():
         tensor = tensor.contiguous()
-    if tensor.dtype == torch.bfloat16:  # NumPy has no such type
-        tensor = tensor.detach().view(torch.int16)
-    return xxhash.xxh3_128_digest(tensor.numpy(force=True).data)
-
-
-def matches(
-    records: Sequence[Record], tensors: Sequence[Tensor], doubt: Tensor | None = None
-) -> bool:
-    """Whether `tensors` are as recorded, and `doubt` is not set. It reads back at most one flag."""
-    flags = [] if doubt is None else [doubt]
-    for record, tensor in zip(records, tensors):
-        if isinstance(record, Tensor):
-            flags.append((record != tensor).any())
-        elif record != digest(tensor):
-            return False
-    return not flags or not (flags[0] if len(flags) == 1 else torch.stack(flags).any())
+    return xxhash.xxh3_128_digest(arrays.memory(tensor))
 
 
 def clear_cache() -> None:
-    """Free every prepared graph. No result depends on this: it only returns memory."""
+    """Free every prepared graph that no `Graph` holds. No result depends on this."""
     _entries.clear()

@@ -1,78 +1,125 @@
-"""The fused CPU product as one opaque operator, so that `torch.compile` keeps its speed."""
+"""The fused product as one opaque operator, so that `torch.compile` keeps its speed."""
 
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gcn_ext.core import modes
-from gcn_ext.core.filters import Propagate
-from gcn_ext.core.graph import GraphInput
-from gcn_ext.core.recipe import Recipe
-from gcn_ext.kernels import cpu
-from gcn_ext.kernels.prepare import prepare
-from gcn_ext.kernels.product import Product
+from gcn_ext import modes
+from gcn_ext.kernels import cpu, snapshot
+from gcn_ext.kernels import product as fused
+from gcn_ext.kernels.matrix import Matrix
+from gcn_ext.kernels.pattern import Pattern
+from gcn_ext.kernels.snapshot import Snapshot
 
 _AVAILABLE = hasattr(torch.library, "custom_op")
 
+# The graphs that users hold, by where their tensors are. Nobody else can write to those.
+_held: "weakref.WeakValueDictionary[Any, Snapshot]" = weakref.WeakValueDictionary()
 
-def applies(given: GraphInput, recipe: Recipe, x: Tensor) -> bool:
-    """An export must hold standard operators, and only `x` gets a gradient from this one."""
+
+def hold(graph: Snapshot) -> None:
+    """Let compiled code find `graph` again from its tensors, without reading them."""
+    if graph.memo is not None and not graph.held:
+        edges = graph.edges.tensors()
+        tensors = edges.src, edges.dst, graph.weight, graph.batch
+        _held[_place(tensors, edges.kind, edges.num_src, edges.num_dst)] = graph
+        graph.held = True
+
+
+def _place(tensors: tuple[Tensor | None, ...], *rest: Any) -> Any:
+    return *[t if t is None else (t.data_ptr(), t.device) for t in tensors], *rest
+
+
+def fuses(edges: Pattern, weight: Tensor | None, x: Tensor, held: bool = False) -> bool:
+    """An export must hold standard operators, and a GPU must not wait for a content check."""
     if not (_AVAILABLE and modes.compiling()) or modes.exporting() or modes.transformed():
         return False
-    if isinstance(recipe.lambda_max, str):
-        return False
-    numbers = given.weight, recipe.degree, recipe.lambda_max
-    learnable = any(isinstance(t, Tensor) and t.requires_grad for t in numbers)
-    return x.is_cpu and len(given.ids) == 1 and not (learnable and torch.is_grad_enabled())
+    scalar = type(edges) is Pattern and (weight is None or weight.ndim == 1)
+    return scalar and (x.is_cpu or (held and x.is_cuda))
 
 
-def propagator(given: GraphInput, recipe: Recipe) -> Propagate:
-    lambda_max = recipe.lambda_max
-    number = lambda_max if isinstance(lambda_max, float) else None
-    per_graph = None
-    if isinstance(lambda_max, (Tensor, tuple)):
-        per_graph = torch.as_tensor(lambda_max, dtype=recipe.dtype)
-    tensors = given.ids[0], given.weight, given.batch, recipe.degree, per_graph
-    options = given.form, recipe.convention, recipe.chebyshev, number, given.num_src, given.num_dst
-    return lambda x: torch.ops.gcn_ext.propagate(x.to(recipe.dtype), *tensors, *options, False)
+def propagate(
+    x: Tensor, graph: Snapshot, convention: str, degree: Any, lambda_max: Any, flipped: bool
+) -> Tensor:
+    """The product with a constant operator, which is prepared once, outside the trace."""
+    edges = graph.edges
+    name = lambda_max if isinstance(lambda_max, str) else None
+    numbers = [lambda_max] if isinstance(lambda_max, float) else None
+    numbers = list(lambda_max) if isinstance(lambda_max, tuple) else numbers
+    per_graph = lambda_max if isinstance(lambda_max, Tensor) else None
+    tensors = edges.src, edges.dst, graph.weight, graph.batch, degree, per_graph
+    options = convention, name, numbers, edges.kind, edges.num_src, edges.num_dst
+    return torch.ops.gcn_ext.propagate(x, *tensors, *options, flipped)
 
 
-def _propagate(x: Tensor, *args: Any) -> Tensor:
-    index, weight, batch, degree, per_graph, form, convention, chebyshev, number, *rest = args
-    num_src, num_dst, transposed = rest
-    given = GraphInput(form, (index,), num_src, num_dst, weight=weight, batch=batch)
-    recipe = Recipe(
-        convention, x.dtype, degree, chebyshev, number if per_graph is None else per_graph
+def product(x: Tensor, matrix: Matrix, flipped: bool) -> Tensor:
+    """The product with the values of `matrix` alone, which the trace differentiates."""
+    return propagate(
+        x, Snapshot(matrix.edges, matrix.values, checked=False), "", None, None, flipped
     )
-    with torch.no_grad():
-        return Product(prepare(given, recipe, on_device=False)[1], cpu.KERNEL, transposed).multiply(
-            x
-        )
 
 
 def _shape(x: Tensor, *args: Any) -> Tensor:
-    *_, num_src, num_dst, transposed = args
-    return x.new_empty(num_src if transposed else num_dst, *x.shape[1:])
+    *_, num_src, num_dst, flipped = args
+    return x.new_empty(*x.shape[:-2], num_src if flipped else num_dst, x.size(-1))
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[1:6])
-    *ctx.options, ctx.transposed = inputs[6:]
+    ctx.save_for_backward(inputs[0] if ctx.needs_input_grad[3] else None, *inputs[1:7])
+    *ctx.options, ctx.flipped = inputs[7:]
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    grad_x = torch.ops.gcn_ext.propagate(grad, *ctx.saved_tensors, *ctx.options, not ctx.transposed)
-    return grad_x, *[None] * 12
+    (x, *tensors), grads = ctx.saved_tensors, list[Tensor | None]([None] * 14)
+    if ctx.needs_input_grad[0]:
+        grads[0] = torch.ops.gcn_ext.propagate(grad, *tensors, *ctx.options, not ctx.flipped)
+    if ctx.needs_input_grad[3]:
+        pair = [t.movedim(-2, 0).flatten(1) for t in ((x, grad) if ctx.flipped else (grad, x))]
+        grads[3] = torch.ops.gcn_ext.sample(*pair, *tensors[:2], ctx.options[3])
+    return tuple(grads)
 
 
-if _AVAILABLE:
+def _sample(left: Tensor, right: Tensor, src: Tensor, dst: Tensor, kind: Any) -> Tensor:
+    edges = snapshot.read((src, dst), "src_dst", (len(right), len(left)), kind).edges
+    return fused.sample(left, right, Matrix(edges, left.dtype, None), cpu.BACKEND)
+
+
+def define(operator: Callable[..., Any], multiply: Callable[..., Tensor]) -> None:
+    """Register the operators. They run `operator` and `multiply` as an eager call would."""
+
+    def run(x: Tensor, src: Tensor, dst: Tensor, weight: Any, batch: Any, *rest: Any) -> Tensor:
+        degree, per_graph, convention, name, numbers, kind, *sizes, flipped = rest
+        with torch.no_grad():
+            if not convention:
+                edges = snapshot.read((src, dst), "src_dst", tuple(sizes), kind).edges.tensors()
+                matrix = Matrix(edges, x.dtype, None if weight is None else weight.detach())
+                return multiply(x, matrix, flipped, None, True).contiguous()
+            graph = _held.get(_place((src, dst, weight, batch), kind, *sizes))
+            graph = graph or snapshot.read((src, dst), "src_dst", tuple(sizes), kind, weight, batch)
+            lambda_max = (
+                per_graph if per_graph is not None else name or (numbers and tuple(numbers))
+            )
+            found = operator(graph, convention, x.dtype, degree, lambda_max)
+            return (found.T if flipped else found).step(x).contiguous()
+
+    if not _AVAILABLE:
+        return
     torch.library.define(
         "gcn_ext::propagate",
-        "(Tensor x, Tensor index, Tensor? weight, Tensor? batch, Tensor? degree, Tensor? per_graph,"
-        " str form, str convention, bool chebyshev, float? number, SymInt num_src, SymInt num_dst,"
-        " bool transposed) -> Tensor",
+        "(Tensor x, Tensor src, Tensor dst, Tensor? weight, Tensor? batch, Tensor? degree,"
+        " Tensor? per_graph, str convention, str? name, float[]? numbers, str kind,"
+        " SymInt num_src, SymInt num_dst, bool flipped) -> Tensor",
     )
-    torch.library.impl("gcn_ext::propagate", "cpu", _propagate)
+    torch.library.impl("gcn_ext::propagate", "default", run)
     torch.library.register_fake("gcn_ext::propagate", _shape)
     torch.library.register_autograd("gcn_ext::propagate", _backward, setup_context=_save)
+    torch.library.define(
+        "gcn_ext::sample", "(Tensor left, Tensor right, Tensor src, Tensor dst, str kind) -> Tensor"
+    )
+    torch.library.impl("gcn_ext::sample", "cpu", _sample)
+    torch.library.register_fake(
+        "gcn_ext::sample", lambda left, _, src, *__: left.new_empty(src.shape)
+    )

@@ -2,58 +2,87 @@
 
 import numpy as np
 import torch
-
-# The counting sort behind `tocsr`. That method would also merge duplicates, and its checks take
-# several times as long as the sort on the graph of a mini-batch.
-from scipy.sparse._sparsetools import coo_tocsr
 from torch import Tensor
 
-from gcn_ext.kernels import csr
-from gcn_ext.kernels.backend import Kernel
-from gcn_ext.kernels.buffers import by_rows
+from gcn_ext.kernels import arrays, buffers, csr
+from gcn_ext.kernels.arrays import Array
+from gcn_ext.kernels.backend import Backend
+
+try:
+    # The counting sort behind `tocsr`. That method would also merge duplicates, and its checks take
+    # several times as long as the sort on the graph of a mini-batch.
+    from scipy.sparse._sparsetools import coo_tocsr
+except ImportError:
+    coo_tocsr = None
+
+
+def _by_row(rows: Array, columns: Array, size: int) -> tuple[Array, Array, Array]:
+    """CSR pointers and columns, and the place that each entry came from."""
+    count = len(rows)
+    if coo_tocsr is None:
+        order = rows.argsort(kind="stable").astype(np.int32)
+        return rows[order].searchsorted(np.arange(size + 1)).astype(np.int32), columns[order], order
+    found = np.empty(size + 1, np.int32), np.empty(count, np.int32), np.empty(count, np.int32)
+    coo_tocsr(size, 0, count, rows, columns, arrays.arange(count, rows), *found)
+    return found
 
 
 class BagLayout:
     """Entries grouped by row. Duplicates stay apart."""
 
-    def __init__(self, rows: Tensor, columns: Tensor, shape: tuple[int, int]) -> None:
-        row, count = rows.numpy(), rows.size(0)
-        self.order: Tensor | None = None
-        if (row[1:] >= row[:-1]).all():  # as a sampler's blocks and sparse features come
-            # The public `searchsorted` takes eight times as long.
-            self.pointers = torch._convert_indices_from_coo_to_csr(rows, shape[0], out_int32=True)
-            self.columns = columns
-            return
-        parts = [np.empty(size, np.int32) for size in (shape[0] + 1, count, count)]
-        coo_tocsr(*shape, count, row, columns.numpy(), np.arange(count, dtype=np.int32), *parts)
-        self.pointers, self.columns, self.order = map(torch.from_numpy, parts)
+    def __init__(self, rows: Array, columns: Array, shape: tuple[int, int], loops: int) -> None:
+        self.size, height = len(rows), shape[0]
+        if type(rows) is not np.ndarray:
+            row, column = rows.int().numpy(), columns.int().numpy()
+            if not loops and (row[1:] >= row[:-1]).all():  # as blocks and sparse features come
+                starts = torch.arange(height + 1, dtype=rows.dtype, device="cpu")
+                self.pointers = torch.searchsorted(rows, starts, out_int32=True)
+                self.columns, self.order = columns.int(), None
+                return
+            rows, columns = row, column
+        if loops:  # they go to a last row, which is cut off
+            rows = rows.copy()
+            rows[:loops][rows[:loops] == columns[:loops]] = height
+        pointers, columns, order = _by_row(rows, columns, height + (loops > 0))
+        if loops:
+            pointers, columns, order = pointers[:-1], columns[: pointers[-2]], order[: pointers[-2]]
+        self.pointers, self.columns = torch.from_numpy(pointers), torch.from_numpy(columns)
+        self.order = order
 
-    def load(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        grouped = values.contiguous() if self.order is None else values.index_select(0, self.order)
-        return self.pointers, self.columns, grouped
+    def load(self, values: Array) -> tuple[Tensor, Tensor, Tensor]:
+        if self.order is None:
+            values = arrays.tensor(values).contiguous()
+        elif type(values) is not np.ndarray:
+            values = values.index_select(0, torch.from_numpy(self.order))
+        else:
+            values = torch.from_numpy(values.take(self.order))
+        return self.pointers, self.columns, values
 
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
         grouped = csr.sample(self.pointers, self.columns, left, right)
         if self.order is None:
             return grouped
-        return torch.zeros_like(grouped).index_add_(0, self.order, grouped)
+        return grouped.new_zeros(self.size).index_add_(0, torch.from_numpy(self.order), grouped)
 
 
-def _multiply(matrix: tuple[Tensor, Tensor, Tensor], x: Tensor) -> Tensor:
-    count = matrix[0].size(0) - 1
-
-    def rows(start: int, stop: int) -> Tensor:
-        pointers, columns, values = matrix
-        if stop - start < count:
-            first, last = int(pointers[start]), int(pointers[stop])
-            pointers = pointers[start : stop + 1] - first
-            columns, values = columns[first:last], values[first:last]
-        if x.dtype == torch.float64:  # for which `embedding_bag` has no tuned kernel
-            part = csr.matrix(pointers, columns, values, (stop - start, x.size(0)))
-            return torch.sparse.mm(part, x, "sum")
-        return torch.embedding_bag(x, columns, pointers, False, 0, False, values, True)[0]
-
-    return by_rows(rows, count, x.size(1), x)
+def _multiply(x: Tensor, matrix: tuple[Tensor, Tensor, Tensor], whole: bool = False) -> Tensor:
+    pointers, columns, values = matrix
+    count, width = pointers.numel() - 1, x.shape[1]
+    if not whole and count * width * x.itemsize >= buffers.LARGE:
+        return buffers.by_rows(
+            lambda *rows: _multiply(x, _part(matrix, *rows), True), count, width, x
+        )
+    if x.dtype is torch.float64:  # for which `embedding_bag` has no tuned kernel
+        return torch.sparse.mm(csr.matrix(pointers, columns, values, (count, len(x))), x, "sum")
+    return torch.embedding_bag(x, columns, pointers, False, 0, False, values, True)[0]
 
 
-KERNEL = Kernel(BagLayout, _multiply)
+def _part(
+    matrix: tuple[Tensor, Tensor, Tensor], start: int, stop: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    pointers, columns, values = matrix
+    first, last = int(pointers[start]), int(pointers[stop])
+    return pointers[start : stop + 1] - first, columns[first:last], values[first:last]
+
+
+BACKEND = Backend(BagLayout, _multiply)

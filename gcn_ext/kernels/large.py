@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.grad import conv2d_weight
 
-from gcn_ext.core import modes
+from gcn_ext import modes
 from gcn_ext.kernels import buffers
 
 # With AVX-512, oneDNN's 1×1 convolution is twice as fast as MKL's product on AMD processors. With
@@ -17,12 +17,26 @@ _ONEDNN = (
 )
 _DILATION = 2  # changes nothing in a 1×1 kernel, but makes torch choose oneDNN on one thread too
 _BATCH = 16
-_ROUND = 128  # rows; mini-batches of about one size then share their generated code
+_LEAST = 256  # rows
 
 
 def convolves(x: Tensor, weight: Tensor) -> bool:
     """Whether to use oneDNN. It repacks the weight at each call, which few rows do not repay."""
-    return _ONEDNN and x.dtype == torch.float32 and x.numel() > x.size(-1) * min(weight.shape)
+    return (
+        _ONEDNN
+        and x.dtype == torch.float32
+        and x.numel() > x.size(-1) * max(min(weight.shape), _LEAST)
+        and bool(torch.backends.mkldnn.enabled)
+    )
+
+
+def _rounded(count: int) -> tuple[int, int]:
+    """The most rows within `count` that oneDNN may see, and the step to the next such number.
+
+    It keeps code and buffers for every shape that it meets, so it meets eight in each doubling.
+    """
+    step = max(1 << count.bit_length() >> 4, _BATCH)
+    return count // step * step, step
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -39,7 +53,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        plain = torch.is_grad_enabled() or modes.batched(grad) or modes.autocasting()
+        plain = torch.is_grad_enabled() or modes.batched(grad) or modes.autocast_dtype(grad)
         rows, grad_x, grad_weight = _rows(grad), None, None
         if ctx.needs_input_grad[0]:
             grad_x = grad @ weight if plain else _product(rows.view(grad.shape), weight.T, None)
@@ -57,8 +71,8 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out.view(*x.shape[:-1], -1).detach()
 
 
-def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    out = buffers.empty(len(x), len(weight), x)
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
+    out = buffers.empty(len(x), len(weight), x) if out is None else out
     if bias is None:
         return torch.mm(x, weight.T, out=out)
     return torch.addmm(bias, x, weight.T, out=out)
@@ -68,8 +82,16 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     kernel = weight.contiguous()[:, :, None, None]
 
     def piece(start: int, stop: int) -> Tensor:
-        out = F.conv2d(_images(x[start:stop]), kernel, bias, dilation=_DILATION)
-        return out.permute(0, 2, 3, 1).reshape(stop - start, -1)
+        count, (even, step) = stop - start, _rounded(stop - start)
+        if not even:
+            return _multiply(x[start:stop], weight, bias)
+        # Padding leaves room in the output for the other rows, which spares a copy of it.
+        room, images = step * (even < count), _images(x[start : start + even])
+        out = F.conv2d(images, kernel, bias, padding=(0, room), dilation=_DILATION)
+        out = out.permute(0, 2, 3, 1).reshape(-1, len(weight))[room : room + count]
+        if room:
+            _multiply(x[start + even : stop], weight, bias, out[even:])
+        return out
 
     return buffers.by_rows(piece, len(x), len(weight), x)
 
@@ -77,7 +99,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
     """`grad.T @ x`. As a batch, the threads share out the rows and read each once."""
     (count, inputs), outputs = x.shape, grad.size(1)
-    even, tall = count // _ROUND * _ROUND, count > 128 * min(inputs, outputs)
+    even, tall = _rounded(count)[0], count > 128 * min(inputs, outputs)
     if even and convolves(x, weight):
         # oneDNN is faster with the wide side as its output, but only many rows repay the transpose.
         if inputs > outputs and tall:

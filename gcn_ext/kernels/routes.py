@@ -1,66 +1,131 @@
-"""Choose how a call propagates its features: fused, compiled or per edge."""
+"""Choose how a product runs: fused, dense, compiled or per edge. Nothing else does."""
+
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from gcn_ext.core import modes
-from gcn_ext.core.filters import Propagate
-from gcn_ext.core.graph import Graph, GraphInput, Matrix
-from gcn_ext.core.recipe import Recipe, assemble
-from gcn_ext.kernels import compiled, cpu
-from gcn_ext.kernels.backend import Kernel, uses_framework
-from gcn_ext.kernels.prepare import cached_solver, prepare
-from gcn_ext.kernels.product import Product
+from gcn_ext import modes
+from gcn_ext.kernels import arrays, backend, compiled, cpu, csr, product, samples
+from gcn_ext.kernels.backend import Backend
+from gcn_ext.kernels.forms import SPARSE_BELOW
+from gcn_ext.kernels.matrix import Matrix
+from gcn_ext.kernels.pattern import Complete, Pattern
+from gcn_ext.kernels.snapshot import PLAIN
+
+Framework = Callable[[Tensor], Backend] | None  # a layer's backend, given the features
+Product = Callable[..., Tensor]
 
 
-def readable(x: Tensor) -> bool:
-    """Whether this call may look at the values in its tensors."""
-    if not modes.readable() or x.is_meta:
-        return False
-    return not (x.is_cuda and torch.cuda.is_current_stream_capturing())
+_DENSE_FROM = 0.5  # the share of entries from which a dense product is faster
 
 
-def propagator(
-    given: GraphInput, recipe: Recipe, x: Tensor, framework: Kernel
-) -> tuple[Graph | None, Propagate]:
-    """The product with the matrix of `recipe`, by the fastest route that is right for this call."""
-    given = _needed(given, recipe)
-    if _fused(given, x):
-        on_framework = uses_framework(x)
-        graph, operator = prepare(given, recipe, on_device=on_framework)
-        return graph, Product(operator, framework if on_framework else cpu.KERNEL).apply
-    if compiled.applies(given, recipe, x):
-        return None, compiled.propagator(given, recipe)
-    matrix = per_edge_matrix(given, recipe, x)
-    return matrix.graph, matrix.pass_messages
+def multiply(x: Tensor, matrix: Matrix, flipped: bool, framework: Framework, eager: bool) -> Tensor:
+    """`matrix @ x` or `matrix.T @ x`, as a new tensor, for `x` of [..., N, F] in its dtype."""
+    edges, kernel = matrix.edges, backend.chosen() if eager else "per_edge"
+    if type(edges) is Complete:
+        return _dense_graph(x, matrix, flipped, framework, kernel)
+    if (
+        kernel == "per_edge"
+        or type(x) not in PLAIN
+        or not (matrix.kept or matrix.values is None or type(matrix.values) in PLAIN)
+    ):
+        raw = compiled.product if compiled.fuses(edges, matrix.values, x) else _per_edge
+        return _around(raw, x, matrix, flipped)
+
+    shape = () if matrix.values is None else matrix.samples()
+    per_feature = bool(shape) and shape[-1] > 1
+    if x.is_cpu and kernel == "auto" and not (per_feature and framework):
+        if edges.src.shape[0] > _DENSE_FROM * edges.num_dst * edges.num_src and not per_feature:
+            return _dense(x, matrix.derived(Matrix.to_dense), flipped)
+        fused = cpu.BACKEND
+    elif x.is_cpu or x.is_cuda:
+        fused = framework(x) if framework else csr.BACKEND
+        if modes.capturing(x) and not _is_ready(matrix, fused, flipped, x):
+            return _around(_per_edge, x, matrix, flipped)
+    else:
+        return _around(_per_edge, x, matrix, flipped)
+
+    if not matrix.kept and (per_feature or _scales_features(matrix, x)):
+        return _around(_unscaled, x, matrix, flipped, fused)
+    if x.ndim == 2 and not shape:
+        return product.fused(x, matrix, fused, flipped)
+    return samples.multiply(x, matrix, fused, flipped)
 
 
-def surplus(given: GraphInput, x: Tensor) -> float:
-    """Sources beyond the destinations, per edge. Off the fused route, 0 keeps messages narrow."""
-    if given.kind == "square" or not _fused(given, x):
-        return 0
-    return max(given.num_src - given.num_dst, 0) / max(given.ids[-1].size(-1), 1)
+def _scales_features(matrix: Matrix, x: Tensor) -> bool:
+    """Whether it is cheaper to divide the features by the degrees than the edges."""
+    return matrix.values is not None and x.numel() < 2 * matrix.values.numel()
 
 
-def per_edge_matrix(given: GraphInput, recipe: Recipe, x: Tensor, padded: bool = True) -> Matrix:
-    """The matrix of `recipe`, made from the caller's own tensors.
-
-    In a trace it is `padded`: loops stay among the edges as zeros, so no shape depends on data.
-    """
-    given, check = _needed(given, recipe), readable(x)
-    if not check:
-        return assemble(Graph(given, padded=padded), given.weight, recipe, check)
-    given.check()
-    return assemble(Graph(given), given.weight, recipe, check, cached_solver(given, recipe))
+def _is_ready(matrix: Matrix, fused: Backend, flipped: bool, x: Tensor) -> bool:
+    """Whether nothing is left to prepare. What is prepared under capture is not yet computed."""
+    needed = [flipped, not flipped] if x.requires_grad and torch.is_grad_enabled() else [flipped]
+    return all(product.is_loaded(matrix, fused, side) for side in needed)
 
 
-def _fused(given: GraphInput, x: Tensor) -> bool:
-    scalar = given.weight is None or given.weight.dim() == 1
-    return scalar and readable(x) and not modes.transformed() and (x.is_cpu or x.is_cuda)
+def _around(raw: Product, x: Tensor, matrix: Matrix, flipped: bool, *args: object) -> Tensor:
+    """The product, from `raw(x, matrix, flipped)`, which multiplies by the values alone."""
+    matrix = matrix.tensors()
+    before, after = (matrix.dst, matrix.src) if flipped else (matrix.src, matrix.dst)
+    out = raw(x if before is None else x / arrays.column(before, x), matrix, flipped, *args)
+    out = out if after is None else out / arrays.column(after, x)
+    if not matrix.has_diagonal():
+        return out
+    size, surplus = matrix.edges.num_dst, matrix.edges.num_src - matrix.edges.num_dst
+    own = arrays.column(matrix.diagonal, x) * (x.narrow(-2, 0, size) if surplus else x)
+    return out + (torch.nn.functional.pad(own, (0, 0, 0, surplus)) if flipped and surplus else own)
 
 
-def _needed(given: GraphInput, recipe: Recipe) -> GraphInput:
-    """Leave out the batch where all graphs share one λ."""
-    if given.batch is not None and isinstance(recipe.lambda_max, float):
-        return given._replace(batch=None)
-    return given
+def _per_edge(x: Tensor, matrix: Matrix, flipped: bool) -> Tensor:
+    """Plain message passing: gather, scale and sum."""
+    edges = matrix.edges
+    src, dst, size = (
+        (edges.dst, edges.src, edges.num_src) if flipped else (edges.src, edges.dst, edges.num_dst)
+    )
+    messages = x.index_select(-2, src)
+    if matrix.values is not None:
+        messages = arrays.column(matrix.values, x) * messages
+    return arrays.sum_by(dst, messages, size)
+
+
+def _bare(matrix: Matrix) -> Matrix:
+    return Matrix(matrix.edges, matrix.dtype, matrix.values)
+
+
+def _unscaled(x: Tensor, matrix: Matrix, flipped: bool, fused: Backend) -> Tensor:
+    return samples.multiply(x, matrix.derived(_bare), fused, flipped)
+
+
+@modes.full_precision
+def _dense(x: Tensor, dense: Tensor, flipped: bool) -> Tensor:
+    return (dense.mT if flipped else dense) @ x
+
+
+def _dense_graph(
+    x: Tensor, matrix: Matrix, flipped: bool, framework: Framework, kernel: str
+) -> Tensor:
+    if not matrix.kept or kernel == "per_edge" or modes.capturing(x):
+        return _around(lambda h, *_: _dense(h, matrix.values, flipped), x, matrix, flipped)
+    found = matrix.derived(_dense_or_blocks)
+    if isinstance(found, Tensor):
+        return _dense(x, found, flipped)
+    if matrix.values.ndim == 2:
+        return multiply(x, found, flipped, framework, True)
+    x = x.expand(torch.broadcast_shapes(x.shape, (len(matrix.values), 1, 1)))
+    out = multiply(x.flatten(-3, -2), found, flipped, framework, True)
+    return out.unflatten(-2, x.shape[-3:-1])
+
+
+def _dense_or_blocks(matrix: Matrix) -> Tensor | Matrix:
+    """A constant matrix, or if it is mostly zeros, a sparse one with a block for each sample."""
+    dense, size = matrix.to_dense(), matrix.edges.num_dst
+    if not dense.is_cpu or dense.count_nonzero() >= SPARSE_BELOW * dense.numel():
+        return dense
+    dense = dense.flatten(0, -2)
+    rows, columns = dense.nonzero().T
+    src, total = rows // size * size + columns, len(dense)
+    edges = Pattern(src.int(), rows.int(), total, total, "square")
+    blocks = Matrix(edges, matrix.dtype, dense[rows, columns])
+    blocks.kept = blocks.unweighted = True
+    return blocks

@@ -1,18 +1,42 @@
 """Layers and models for PyTorch Geometric."""
 
-from gcn_ext._frameworks import require
+from gcn_ext._frameworks import publish, require
 
 require("torch_geometric")
 
-from gcn_ext.pyg.layers import ChebConv, GCNConv, TemporalChebConv
-from gcn_ext.pyg.models import GCN, ChebNet, GraphClassifier, coarsen
+from gcn_ext.pyg.layers import (
+    APPNP,
+    ARMAConv,
+    ChebConv,
+    ChebIIConv,
+    GCN2Conv,
+    GCNConv,
+    LGConv,
+    MixHopConv,
+    SGConv,
+    SSGConv,
+    TAGConv,
+    TemporalChebConv,
+)
+from gcn_ext.pyg.models import GCN, ChebNet, ChebNetII, GraphClassifier, coarsen
 
 __all__ = [
+    "APPNP",
     "GCN",
+    "ARMAConv",
     "ChebConv",
+    "ChebIIConv",
     "ChebNet",
+    "ChebNetII",
+    "GCN2Conv",
     "GCNConv",
     "GraphClassifier",
+    "LGConv",
+    "MixHopConv",
+    "SGConv",
+    "SSGConv",
+    "TAGConv",
     "TemporalChebConv",
     "coarsen",
 ]
+publish(globals())

@@ -2,20 +2,13 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch_geometric import EdgeIndex
-from torch_geometric.typing import SparseTensor
 
-from gcn_ext.core import checks
-from gcn_ext.core.graph import Form, GraphInput, Kind, read_sparse
-
-
-def form_of(graph: Any) -> str:
-    """The name of a graph's form, which decides how the built-in GCN adds self-loops."""
-    if isinstance(graph, Tensor):
-        return "edge_index" if graph.layout == torch.strided else "torch.sparse"
-    return "SparseTensor" if isinstance(graph, SparseTensor) else "edge_index"
+from gcn_ext import checks
+from gcn_ext.core.graph import Graph
+from gcn_ext.kernels import forms, snapshot
+from gcn_ext.kernels.pattern import Kind
+from gcn_ext.kernels.snapshot import Snapshot
 
 
 def read_graph(
@@ -23,47 +16,64 @@ def read_graph(
     weight: Any,
     x: Tensor,
     batch: Any = None,
-    flow: str = "source_to_target",
-    num_dst: int | None = None,
-) -> GraphInput:
-    """The graph over nodes-first `x`. `num_dst` is the size of a second set of nodes, if known."""
-    n, form = x.size(0), form_of(graph)
+    reverse: bool = False,
+    pair: tuple[int | None] | None = None,
+) -> tuple[Snapshot, str]:
+    """The graph over `x` of [..., N, F], and the name of the form that it came in.
+
+    `pair` holds the size of a second set of nodes, if there is one, or None where that is unknown.
+    """
+    n = x.shape[-2]
+    kind: Kind = "bipartite" if pair else "square"
     if batch is not None:
         batch = checks.batch(batch, n, x.device)
-    if form == "edge_index":
-        graph = graph.as_tensor() if isinstance(graph, EdgeIndex) else graph
-        checks.edge_index(graph)
-        checks.device("edge_index", graph, x.device)
+    if isinstance(graph, Graph):
+        found, origin = _read_held(graph, weight, x, batch, reverse, bool(pair)), graph._origin
+    elif forms.origin(graph) is None:
+        graph, origin = forms.edge_index(graph), "edge_index"
+        if not (graph.is_cpu and x.is_cpu):
+            checks.device("edge_index", graph, x.device)
         if weight is not None:
-            weight = checks.vector("edge_weight", weight, graph.size(1), "edge", x.device)
-        order: Form = "src_dst" if flow == "source_to_target" else "dst_src"
-        return GraphInput(
-            order, (graph,), n, n if num_dst is None else num_dst, "square", weight, batch
-        )
-
-    if weight is not None:
+            weight = checks.edge_weight(weight, graph.shape[1], x.device)
+            checks.samples("x", x, weight.shape[:-2])
+        sizes = n, n if not pair or pair[0] is None else pair[0]
+        form: snapshot.Form = "dst_src" if reverse else "src_dst"
+        return snapshot.read((graph,), form, sizes, kind, weight, batch), origin
+    elif weight is not None:
         raise ValueError(
             "`edge_weight` was given with a sparse matrix, which holds its own weights. Put the "
             "weights into the matrix, or pass an `edge_index` of shape [2, E]."
         )
-    if flow != "source_to_target":
-        raise ValueError(
-            f"A sparse matrix is read as [dst, src], which contradicts `flow={flow!r}`. Pass its "
-            "transpose to a layer with the default flow."
-        )
-    if form == "torch.sparse":
-        given = read_sparse(graph, "edge_index")
     else:
-        (dst, src, values), (rows, columns) = graph.coo(), graph.sparse_sizes()
-        kind: Kind = "square" if rows == columns else "bipartite"
-        given = GraphInput("src_dst", (src, dst), columns, rows, kind, values)
-    checks.device("edge_index", given.ids[0], x.device)
-    if given.weight is not None:
-        checks.vector("edge_index.values()", given.weight, given.ids[-1].size(-1), "edge", x.device)
-    if given.num_src != n or (num_dst is not None and num_dst != given.num_dst):
+        found, origin = forms.read_matrix(graph, "edge_index", kind=pair and kind, batch=batch)
+        checks.device("edge_index", found.edges.tensors().src, x.device)
+
+    if reverse and origin != "edge_index":
         raise ValueError(
-            f"`edge_index` is a [dst, src] matrix of shape [{given.num_dst}, {given.num_src}], but "
-            f"`x` has {n} source and {num_dst or 'any number of'} destination nodes. Build the "
-            "matrix with that size."
+            "A sparse matrix is read as [dst, src], which contradicts `flow='target_to_source'`. "
+            "Pass its transpose to a layer with the default flow."
         )
-    return given._replace(batch=batch)
+    edges, wanted = found.edges, pair[0] if pair else None
+    if edges.local and (edges.num_src != n or wanted not in (None, edges.num_dst)):
+        raise ValueError(
+            f"`edge_index` is a [dst, src] matrix of shape [{edges.num_dst}, {edges.num_src}], but "
+            f"`x` has {n} source and {wanted or 'any number of'} destination nodes. Build the "
+            "matrix with that size, which for a `Graph` is its `num_nodes`."
+        )
+    return found, origin
+
+
+def _read_held(
+    graph: Graph, weight: Any, x: Tensor, batch: Tensor | None, reverse: bool, pair: bool
+) -> Snapshot:
+    if not reverse:
+        checks.rows("x", x, graph.num_nodes)
+    checks.device("edge_index", graph._edges.tensors().src, x.device)
+    if weight is not None:
+        weight = checks.edge_weight(weight, graph._listed_edges(), x.device)
+    kind = "bipartite" if pair else graph._edges.kind
+    changed = reverse or kind != graph._edges.kind
+    found = graph._now(weight, batch, (kind, reverse) if changed else None)
+    if found.weight is not None:
+        checks.samples("x", x, found.weight.shape[:-2])
+    return found

@@ -4,12 +4,15 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from gcn_ext.core import checks, coarsening, modes
+from gcn_ext import checks
+from gcn_ext.core import coarsening
 from gcn_ext.core.coarsening import Coarse
-from gcn_ext.core.graph import count_graphs
-from gcn_ext.core.models import ChebNetBase, ClassifierBase, GCNBase
+from gcn_ext.kernels.call import entry
+from gcn_ext.nn.models import ChebNetBase, ChebNetIIBase, ClassifierBase, GCNBase
 from gcn_ext.pyg.graph import read_graph
-from gcn_ext.pyg.layers import ChebConv, GCNConv
+from gcn_ext.pyg.layers import ChebConv, ChebIIConv, GCNConv
+
+_read = entry(read_graph)
 
 
 class GCN(GCNBase):
@@ -46,6 +49,22 @@ class ChebNet(ChebNetBase):
         return self._run(x, lambda _, conv, h: conv(h, edge_index, edge_weight, batch))
 
 
+class ChebNetII(ChebNetIIBase):
+    """Linear layers, then one learned `ChebIIConv`, named `filter` (He, Wei and Wen 2022)."""
+
+    _layer = ChebIIConv
+
+    def forward(
+        self,
+        x: Tensor,
+        edge_index: Any,
+        edge_weight: Tensor | None = None,
+        batch: Tensor | None = None,
+    ) -> Tensor:
+        """Logits per node. See `ChebConv.forward`."""
+        return self.filter(self._transform("x", x), edge_index, edge_weight, batch)
+
+
 class GraphClassifier(ClassifierBase):
     """`GCNConv` layers with coarsenings between them, a readout and a linear layer."""
 
@@ -58,17 +77,17 @@ class GraphClassifier(ClassifierBase):
         edge_weight: Tensor | None = None,
         batch: Tensor | None = None,
     ) -> Tensor:
-        """Logits of shape [graphs, out]. Without `batch`, the input is one graph."""
-        checks.features("x", x, dim=2)
-        given = read_graph(edge_index, edge_weight, x, batch)
-        size = 1 if given.batch is None else modes.outside_compiler(count_graphs)(given.batch)
+        """Logits of shape [graphs, out]. Without `batch`, the input is one graph.
+
+        For `x` of [B, N, in] they are [B, out], or with `batch`, [B, graphs, out].
+        """
+        checks.features("x", x, dim=3 if getattr(x, "ndim", 0) == 3 else 2)
+        given, _ = _read(edge_index, edge_weight, x, batch)
+        size = getattr(edge_index, "_batch_size", None) if batch is None else None
         return self._run(x, edge_index, edge_weight, given, size)
 
     def _convolve(self, conv: nn.Module, x: Tensor, graph: Any, weight: Tensor | None) -> Tensor:
         return conv(x, graph, weight)
-
-    def _graph_of(self, coarse: Coarse) -> Any:
-        return coarse.edge_index
 
     def _sees_coarse_graph(self, conv: Any) -> None:
         conv.explain = False  # an explainer's mask is over the caller's edges
@@ -86,7 +105,7 @@ def coarsen(
 
     Args:
         x: Features, [N, F].
-        edge_index: [2, E] ids, or a sparse matrix read as [dst, src].
+        edge_index: [2, E] ids, a sparse matrix read as [dst, src], or a `Graph`.
         edge_weight: [E] weights.
         batch: The graph of each node. A graph is coarsened alike in any batch.
         pool: `"max"`, `"mean"` or `"sum"` of the merged nodes' features.
@@ -96,4 +115,4 @@ def coarsen(
             that node i became.
     """
     checks.features("x", x, dim=2)
-    return coarsening.coarsen(read_graph(edge_index, edge_weight, x, batch), x, pool)
+    return coarsening.coarsen(_read(edge_index, edge_weight, x, batch)[0], x, pool)

@@ -2,18 +2,18 @@
 
 import math
 import operator
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gcn_ext.core import modes
+from gcn_ext import modes
 
 MAX_SIZE = 2**31 - 1
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
-_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
 
 
@@ -48,6 +48,11 @@ def count(name: str, value: Any, least: int = 1) -> int:
     return number
 
 
+def channels(in_channels: Any, out_channels: Any) -> tuple[int, int]:
+    """PyG's two sizes, of which the first may be -1 for a lazy layer."""
+    return count("in_channels", in_channels, least=-1), count("out_channels", out_channels)
+
+
 def probability(name: str, value: Any) -> None:
     if not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise ValueError(f"`{name}` must be a number from 0 to 1, but got {describe(value)}.")
@@ -69,12 +74,12 @@ def device(name: str, value: Tensor, wanted: torch.device) -> None:
 
 def features(name: str, x: Any, dim: int | None = None) -> None:
     """`x` must be floating-point, and either dense [..., F] or a sparse matrix."""
-    if not isinstance(x, Tensor) or x.dtype not in _FLOATS:
+    if not isinstance(x, Tensor) or x.dtype not in FLOATS:
         raise TypeError(
             f"`{name}` must be a floating-point tensor, but got {describe(x)}. "
             f"Convert it with `torch.as_tensor({name}).float()`."
         )
-    if x.dim() < 2:
+    if x.ndim < 2:
         raise ValueError(
             f"`{name}` needs a node and a feature dimension, but got {describe(x)}. "
             f"For one feature per node, pass `{name}.view(-1, 1)`."
@@ -95,14 +100,15 @@ def sparse_matrix(name: str, value: Tensor, fix: str) -> None:
 
 def fits(name: str, x: Tensor, weight: Tensor, width: int) -> None:
     """`x` must have the width, the device and (outside autocast) the dtype of a layer."""
-    if x.size(-1) != width:
+    if x.shape[-1] != width:
         raise ValueError(
             f"`{name}` has {x.size(-1)} features per node, but the layer takes {width}. "
             f"Construct the layer with an input size of {x.size(-1)}."
         )
-    device(name, x, weight.device)
+    if not (x.is_cpu and weight.is_cpu):
+        device(name, x, weight.device)
     if x.dtype != weight.dtype and (
-        not modes.autocasting() or torch.float64 in (x.dtype, weight.dtype)
+        modes.autocast_dtype(x) is None or torch.float64 in (x.dtype, weight.dtype)
     ):
         raise TypeError(
             f"`{name}` has dtype {x.dtype}, but the layer's weights have {weight.dtype}. "
@@ -113,36 +119,61 @@ def fits(name: str, x: Tensor, weight: Tensor, width: int) -> None:
 def edge_index(value: Any) -> None:
     """`value` must be a dense integer tensor of shape [2, E]."""
     dense = isinstance(value, Tensor) and value.layout == torch.strided
-    if dense and value.dim() == 2 and value.size(0) == 2 and value.dtype in _INTEGERS:
+    if dense and value.ndim == 2 and value.shape[0] == 2 and value.dtype in _INTEGERS:
         return
     raise (ValueError if dense else TypeError)(
         f"`edge_index` must be an integer tensor of shape [2, E], but got {describe(value)}. "
-        + _edge_index_fix(value)
+        + (graph_fix(value, "edge_index") or _ids_fix(value))
     )
 
 
-def _edge_index_fix(value: Any) -> str:
+def graph_fix(value: Any, name: str) -> str | None:
+    """What to pass in place of `value`, if it is a graph in another form."""
     shape = tuple(getattr(value, "shape", ()))
-    if hasattr(value, "canonical_etypes") or isinstance(value, tuple):
-        return "From DGL, pass `torch.stack(graph.edges())`."
-    if hasattr(value, "tocoo"):
-        return "For SciPy's A[dst, src], use `torch_geometric.utils.from_scipy_sparse_matrix(A.T)`."
-    if isinstance(value, Tensor) and value.layout != torch.strided:
-        return "With `A = A.to_sparse_coo().coalesce()`, pass `A.indices().flip(0), A.values()`."
-    if len(shape) == 2 and shape[0] == shape[1]:
-        return "For a dense adjacency A[dst, src], give a layer `torch.as_tensor(A).to_sparse()`."
-    if isinstance(value, Tensor) and value.dtype in _INTEGERS:
-        return "If it lists one edge per row, pass `edge_index.T`."
+    if hasattr(value, "canonical_etypes"):
+        return f"For a DGL graph, pass `gcn_ext.Graph.from_dgl({name})`."
+    integers = isinstance(value, Tensor) and value.dtype in _INTEGERS
+    if integers and len(shape) == 3 and shape[1] == 2:
+        return (
+            f"For a graph per sample over N nodes, pass `gcn_ext.Graph.from_matrix(torch.stack("
+            f"[gcn_ext.Graph(e, num_nodes=N).operator('sum').to_dense() for e in {name}]))`. If "
+            f"all samples have the same edges, `gcn_ext.Graph({name}[0], num_nodes=N)` is enough."
+        )
+    sparse = hasattr(value, "tocoo") or getattr(value, "layout", None) in _SPARSE
+    if sparse or (len(shape) in (2, 3) and shape[-1] == shape[-2]):
+        return f"For an adjacency matrix A[dst, src], pass `gcn_ext.Graph.from_matrix({name})`."
+    return None
+
+
+def _ids_fix(value: Any) -> str:
+    if isinstance(value, (tuple, list)) and value and isinstance(value[0], Tensor):
+        return "For sources and destinations, pass `torch.stack(edge_index)`."
+    shape = tuple(getattr(value, "shape", ()))
+    if len(shape) == 2 and shape[1] == 2:
+        return "If it lists one edge per row, pass `torch.as_tensor(edge_index).long().T`."
     return "Convert node ids with `torch.as_tensor(edge_index).long()`."
 
 
-def vector(name: str, value: Any, length: int, unit: str, on: torch.device) -> Tensor:
-    """Return `value` as [length]. It must hold one real number per `unit`."""
+def numbers(name: str, value: Any, unit: str, on: torch.device) -> None:
     if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_complex():
         raise TypeError(
             f"`{name}` must be a dense tensor of real numbers, one per {unit}, but got "
             f"{describe(value)}. Convert it with `torch.as_tensor({name})`."
         )
+    device(name, value, on)
+
+
+def edge_weight(value: Any, length: int, on: torch.device) -> Tensor:
+    """Return `value` as [E], or as [B, E, 1] if it is [B, E], with weights for each sample."""
+    numbers("edge_weight", value, "edge", on)
+    if value.ndim == 2 and value.shape[1] == length and value.shape != (length, 1):
+        return value.unsqueeze(-1)
+    return vector("edge_weight", value, length, "edge", on)
+
+
+def vector(name: str, value: Any, length: int, unit: str, on: torch.device) -> Tensor:
+    """Return `value` as [length]. It must hold one real number per `unit`."""
+    numbers(name, value, unit, on)
     if value.dim() == 2 and value.size(1) == 1:
         value = value.squeeze(1)
     if value.dim() != 1 or value.size(0) != length:
@@ -150,7 +181,6 @@ def vector(name: str, value: Any, length: int, unit: str, on: torch.device) -> T
             f"`{name}` must hold one number per {unit}, in shape [{length}], but got "
             f"{describe(value)}."
         )
-    device(name, value, on)
     return value
 
 
@@ -184,11 +214,89 @@ def node_ids(name: str, ids: Tensor, num_nodes: int) -> None:
             )
 
 
+def graph_count(batch: Tensor) -> int:
+    """The number of graphs in `batch`."""
+    fix = "Run the layers without the readout, or with one `lambda_max` for all graphs."
+    modes.refuse_recording(batch, "Counting the graphs in `batch`", fix)
+    low, high = torch.stack(torch.aminmax(batch)).tolist() if len(batch) else (0, -1)
+    if low < 0 or high >= MAX_SIZE:
+        raise IndexError(
+            f"`batch` must number the graphs from 0, but holds {low if low < 0 else high}."
+        )
+    return high + 1
+
+
+def rows(name: str, x: Tensor, num_nodes: int) -> None:
+    if x.shape[-2] != num_nodes:
+        raise ValueError(
+            f"`{name}` has {x.size(-2)} nodes, but the graph's `num_nodes` is {num_nodes}. Pass "
+            f"one row for each source node, or make the graph with `num_nodes={x.size(-2)}`."
+        )
+
+
+def samples(name: str, x: Tensor, shape: Sequence[int], least: int = 3) -> None:
+    """`x` must have `least` dimensions or more, and fit weights for `shape` samples."""
+    found = x.shape[:-2]
+    if shape and (
+        x.ndim < least
+        or any(a != b and 1 not in (a, b) for a, b in zip(reversed(shape), reversed(found)))
+    ):
+        raise ValueError(
+            f"`edge_weight` (or the matrix) is for a batch of {list(shape)} samples, but `{name}` "
+            f"holds a batch of {list(found)}. Pass features for each sample, or one set of weights."
+        )
+
+
+def square(name: str, kind: str, what: str) -> None:
+    if kind != "square":
+        raise ValueError(
+            f"{what} needs `{name}` to join a set of nodes to itself, but it is a {kind} graph. "
+            "Pass a whole graph or a subgraph."
+        )
+
+
+def whole(local: bool, what: str) -> None:
+    if not local:
+        raise ValueError(
+            f"{what} needs the whole graph, but this is a shard. Run it in one process, on a "
+            "subgraph if need be."
+        )
+
+
+def dense_matrix(name: str, value: Any) -> None:
+    if not isinstance(value, Tensor) or value.is_complex():
+        raise TypeError(
+            f"`{name}` must be a torch, NumPy or SciPy matrix of real numbers, but got "
+            f"{describe(value)}. Convert it with `torch.as_tensor({name})`."
+        )
+    if value.ndim not in (2, 3) or value.size(-1) != value.size(-2):
+        fix = f"If it lists edges, use `gcn_ext.Graph({name})`."
+        if value.ndim == 2 and (len(value) != 2 or value.is_floating_point()):
+            fix = f"Between two sets of nodes, pass `torch.as_tensor({name}).to_sparse()`."
+        raise ValueError(
+            f"A dense `{name}` must be square, [N, N] or [B, N, N], but got {describe(value)}. "
+            + fix
+        )
+
+
+def degrees(degree: Tensor) -> None:
+    """Degrees must have a square root."""
+    if (degree < 0).any():
+        where = (degree < 0).nonzero()[0].tolist()
+        node = where[0 if degree.ndim == 1 else -2]
+        raise ValueError(
+            f"`edge_weight` (or `degree`) gives node {node} a negative degree, "
+            f"{degree[tuple(where)].item():g}, which has no square root. Pass `edge_weight.abs()`, "
+            "or use a variant without symmetric normalisation."
+        )
+
+
 def finite(name: str, values: Tensor) -> None:
     values = values.detach()
     if not math.isfinite(values.sum()) and not (good := values.isfinite()).all():
         where = (~good).nonzero()[0].tolist()
         raise ValueError(
-            f"`{name}` must be finite in {values.dtype}, but entry {where[0]} is "
-            f"{values[tuple(where)].item()}. Remove or replace such entries."
+            f"`{name}` must be finite in {values.dtype}, but entry "
+            f"{where[0] if len(where) == 1 else where} is {values[tuple(where)].item()}. "
+            "Remove or replace such entries."
         )

@@ -1,0 +1,147 @@
+"""The Chebyshev layers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import dgl.nn.pytorch as builtin
+import torch.nn.functional as F
+from torch import Tensor
+
+from gcn_ext import checks
+from gcn_ext.core import filters
+from gcn_ext.core.operator import Operator
+from gcn_ext.core.spectrum import LambdaMax, read_lambda
+from gcn_ext.dgl.graph import batch_size, read_graph
+from gcn_ext.dgl.layer import DGLLayer
+from gcn_ext.kernels.call import entry
+from gcn_ext.nn.chebyshev import ChebIIBase, Chebyshev, TemporalBase
+from gcn_ext.nn.layer import Activation, Initializer
+
+
+class _Spectral(Chebyshev, DGLLayer):
+    def _laplacian(self, x: Tensor, graph: Any, weight: Any, lambda_max: Any) -> Operator:
+        """This layer's L̃, on the caller's graph over `x`."""
+        lambda_max = self._lambda(lambda_max, self._variant_or("dgl cheb"), weighted=True)
+        given = read_graph(graph, weight, x, batched=not isinstance(lambda_max, float))
+        if isinstance(lambda_max, (tuple, Tensor)) and given.batch is not None:
+            found = len(lambda_max) if isinstance(lambda_max, tuple) else lambda_max.numel()
+            if (size := batch_size(graph)) is not None and found not in (1, size):
+                raise ValueError(
+                    f"`lambda_max` has {found} entries, but `graph` holds {size} graph(s). Pass "
+                    "one number, or one per graph."
+                )
+        return self._operator(x, given, "dgl cheb", None, lambda_max)
+
+
+class ChebConv(_Spectral, builtin.ChebConv):
+    """The spectral convolution of Defferrard et al. (2016), a drop-in for DGL's `ChebConv`.
+
+    It computes `activation(Σ_k T_k(L̃) X W_k + b)` over `k` terms, where `L̃ = 2L/λ - I` and T_k is
+    the k-th Chebyshev polynomial.
+
+    Args:
+        in_feats: Features per input node.
+        out_feats: Features per output node.
+        k: The number of terms.
+        activation: Applied to the output. ReLU by default, as in DGL.
+        bias: Whether to add a learnable bias.
+        variant: Chooses L. `None` keeps DGL's conventions.
+        lambda_max: λ: a number, one per graph, `"exact"`, or `None` for the default.
+        weight_initializer: Fills each W_k in place, seen as [out, in].
+        bias_initializer: Fills the bias in place.
+    """
+
+    _replaces, _stored_as = builtin.ChebConv, "dgl cheb"
+    _extras = "variant", "lambda_max", "weight_initializer", "bias_initializer"
+
+    def __init__(
+        self,
+        in_feats: int,
+        out_feats: int,
+        k: int,
+        activation: Activation = F.relu,
+        bias: bool = True,
+        *,
+        variant: str | None = None,
+        lambda_max: LambdaMax = None,
+        weight_initializer: Initializer = None,
+        bias_initializer: Initializer = None,
+    ) -> None:
+        sizes = checks.count("in_feats", in_feats), checks.count("out_feats", out_feats)
+        super().__init__(*sizes, checks.count("k", k), activation, bias)
+        self._set_options(variant, activation or None, weight_initializer, bias_initializer)
+        self.lambda_max = read_lambda(lambda_max)
+
+    def reset_parameters(self) -> None:
+        """Draw the weights and the bias again."""
+        self.linear.reset_parameters()
+        self._initialise()
+
+    def _weights_and_bias(self) -> tuple[Sequence[Tensor], Tensor | None]:
+        lin = self.linear
+        return lin.weight.chunk(self._k, 1), lin.bias
+
+    @entry
+    def forward(
+        self,
+        graph: Any,
+        feat: Tensor,
+        lambda_max: LambdaMax = None,
+        edge_weight: Tensor | None = None,
+    ) -> Tensor:
+        """
+        Args:
+            graph: A homogeneous graph, a batch of them, or a `Graph`.
+            feat: Features, dense [N, ..., in] or sparse [N, in].
+            lambda_max: Takes precedence over the constructor's.
+            edge_weight: [E] weights, or [E, B, 1] for `feat` of [N, B, in].
+
+        Returns:
+            [N, ..., out].
+        """
+        x = self._inward(feat)
+        L = self._laplacian(x, graph, edge_weight, lambda_max)
+        weight, bias = self._linear(self.linear, x, self._k)
+        out = filters.series(L, x, weight, self._k, bias, filters.CHEBYSHEV)
+        return self._outward(out, x, self.activation or None)
+
+    def extra_repr(self) -> str:
+        return f"k={self._k}{self._variant_repr()}"
+
+
+class ChebIIConv(ChebIIBase, _Spectral):
+    """The filter of ChebNetII (He, Wei and Wen 2022): `Σ_k c_k T_k(L̃) X`, with no weight matrix.
+
+    Its `weight` holds the filter's K gains at the Chebyshev nodes, lowest frequency first. They
+    start at 1 and pass through ReLU, and the c_k interpolate them.
+    """
+
+    @entry
+    def forward(
+        self,
+        graph: Any,
+        feat: Tensor,
+        lambda_max: LambdaMax = None,
+        edge_weight: Tensor | None = None,
+    ) -> Tensor:
+        """Filter `feat`, with the arguments of `ChebConv.forward`."""
+        x = self._inward(feat)
+        return self._filter(self._laplacian(x, graph, edge_weight, lambda_max), x)
+
+
+class TemporalChebConv(TemporalBase, _Spectral):
+    """A Chebyshev convolution of every time step of a signal on one graph.
+
+    Its `weight` is [K, in, out], and all time steps share it.
+    """
+
+    @entry
+    def forward(self, graph: Any, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
+        """Map (batch, nodes, in, time) to (batch, nodes, out, time).
+
+        Weights for each sample are [E, batch, 1], or like `feat` with the batch first, [batch, E].
+        """
+        x = self._by_step("feat", feat)
+        if isinstance(edge_weight, Tensor) and edge_weight.ndim == 2 and edge_weight.size(1) != 1:
+            edge_weight = edge_weight.T.unsqueeze(-1)
+        return self._filter(self._laplacian(x, graph, edge_weight, None), x)

@@ -1,0 +1,137 @@
+"""The GCN layer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import dgl.nn.pytorch as builtin
+from torch import Tensor
+
+from gcn_ext import checks
+from gcn_ext.core import filters
+from gcn_ext.core.conventions import CONVENTIONS, VARIANTS
+from gcn_ext.dgl.graph import read_graph
+from gcn_ext.dgl.layer import ArgumentError, DGLLayer
+from gcn_ext.kernels.call import entry
+from gcn_ext.modes import member
+from gcn_ext.nn.layer import Activation, Initializer
+
+_NORMS = ("both", "right", "left", "none")
+
+
+class GraphConv(DGLLayer, builtin.GraphConv):
+    """The graph convolution of Kipf and Welling (2017), a drop-in for DGL's `GraphConv`.
+
+    It computes `activation(M X W + b)`. By default node i gets `Σ_j w_ji x_j W / √(d_i d_j) + b`
+    over its in-neighbours, where d_i counts its in-edges and d_j counts j's out-edges.
+
+    Args:
+        in_feats: Features per input node.
+        out_feats: Features per output node.
+        norm: `"both"`, `"right"`, `"left"` or `"none"`: which degrees to divide by.
+        weight: Whether the layer has a weight of its own.
+        bias: Whether to add a learnable bias.
+        activation: Applied to the output.
+        allow_zero_in_degree: Accept nodes without in-edges. A `variant` always does.
+        variant: Chooses M, in place of `norm`. `None` keeps DGL's conventions.
+        weight_initializer: Fills the weight in place, seen as [out, in].
+        bias_initializer: Fills the bias in place.
+    """
+
+    _replaces, _stored_as = builtin.GraphConv, "dgl gcn"
+    _extras = "variant", "weight_initializer", "bias_initializer"
+
+    def __init__(
+        self,
+        in_feats: int,
+        out_feats: int,
+        norm: str = "both",
+        weight: bool = True,
+        bias: bool = True,
+        activation: Activation = None,
+        allow_zero_in_degree: bool = False,
+        *,
+        variant: str | None = None,
+        weight_initializer: Initializer = None,
+        bias_initializer: Initializer = None,
+    ) -> None:
+        sizes = checks.count("in_feats", in_feats), checks.count("out_feats", out_feats)
+        checks.choice("norm", norm, _NORMS, ArgumentError)
+        super().__init__(*sizes, norm, weight, bias, activation, allow_zero_in_degree)
+        self._set_options(variant, activation, weight_initializer, bias_initializer)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._initialise()
+
+    def _weights_and_bias(self) -> tuple[Sequence[Tensor], Tensor | None]:
+        return [] if self.weight is None else [self.weight.T], self.bias
+
+    def _contradictions(self, variant: str) -> Mapping[str, object]:
+        same_powers = CONVENTIONS[f"dgl {self._norm}"][:2] == VARIANTS[variant][:2]
+        return {} if self._norm == "both" or same_powers else {"norm": self._norm}
+
+    @entry
+    def forward(
+        self,
+        graph: Any,
+        feat: Tensor | tuple[Tensor, Tensor],
+        weight: Tensor | None = None,
+        edge_weight: Tensor | None = None,
+        *,
+        degree: Tensor | None = None,
+    ) -> Tensor:
+        """
+        Args:
+            graph: A graph with one edge type, a block, or a `Graph`.
+            feat: Features, dense [N, ..., in] or sparse [N, in], or a pair (source, destination).
+            weight: [in, out], for a layer constructed with `weight=False`.
+            edge_weight: [E] weights, or a shape that broadcasts against `feat`, such as [E, H, 1].
+            degree: On a block or sampled subgraph, its input nodes' entries of `gcn_ext.degree`.
+
+        Returns:
+            [N, ..., out], with one row per destination node.
+        """
+        source, feat_dst = feat if isinstance(feat, tuple) and len(feat) == 2 else (feat, feat)
+        flat = isinstance(source, Tensor) and source.ndim == 1 and weight is self.weight is None
+        x = self._inward(source[:, None] if flat else source)
+        given = read_graph(graph, edge_weight, x, pair=feat_dst is not source, per_feature=True)
+        weight = self._weight(weight, x)
+        if given.weight is not None and given.edges.is_per_feature(given.weight):
+            _check_width(given.weight, x.size(-1) if weight is None else min(weight.shape))
+            x = x.to_dense()
+        if degree is not None:
+            degree = checks.vector("degree", degree, x.size(-2), "input node", x.device)
+        M = self._operator(x, given, "dgl " + self._norm, degree)
+        out = self._outward(filters.gcn(M, x, weight, member(self, "bias")), x, self._activation)
+        return out.squeeze(1) if flat else out
+
+    def _weight(self, external: Any, feat: Tensor) -> Tensor | None:
+        """The weight for this call, as [out, in]."""
+        weight = member(self, "weight")
+        if external is not None:
+            if weight is not None:
+                raise ArgumentError(
+                    "`weight` was given, but the layer has one. Construct it with `weight=False`, "
+                    "or pass the weights of edges as `edge_weight=`."
+                )
+            checks.features("weight", external, dim=2)
+            weight = external
+        if weight is not None:
+            checks.fits("feat", feat, weight, weight.size(0))
+            return weight.t()
+        if self.bias is not None:
+            checks.fits("feat", feat, self.bias, self._out_feats)
+        return None
+
+    def extra_repr(self) -> str:
+        if self.variant is None:
+            return super().extra_repr()
+        return f"in={self._in_feats}, out={self._out_feats}{self._variant_repr()}"
+
+
+def _check_width(edge_weight: Tensor, width: int) -> None:
+    if width not in (1, edge_weight.size(-1)):
+        raise ValueError(
+            f"`edge_weight` must have shape [E], or broadcast against messages of width {width}, "
+            f"but its last dimension is {edge_weight.size(-1)}."
+        )

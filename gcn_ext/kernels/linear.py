@@ -1,0 +1,137 @@
+"""X Wᵀ + b, by the fastest means for dense or sparse features, and sums of scaled tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gcn_ext import modes
+from gcn_ext.kernels import large, routes, samples, snapshot
+from gcn_ext.kernels.arrays import wide
+from gcn_ext.kernels.matrix import Matrix
+from gcn_ext.kernels.snapshot import PLAIN
+
+# [out, in], or a module to call because it is more than its weight.
+Weight = Tensor | Callable[[Tensor], Tensor]
+
+_LARGE_FROM = 2**25  # multiplications
+_COPY_FROM = 1024  # rows; fewer do not repay a copy of the weight
+_JOIN_BELOW = 2**16  # numbers in a term; so few cost less to copy than to multiply apart
+
+
+def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`, as a new tensor, for a bias of any dtype."""
+    if not isinstance(weight, Tensor):
+        return combine(weight(x).clone(), 1.0, ((1.0, bias),))  # a hook may have kept the result
+    if bias is not None and bias.dtype != weight.dtype:
+        bias = bias.to(weight.dtype)
+    if x.layout != torch.strided:
+        out = _sparse_linear(x, weight)
+        return out if bias is None else out + bias
+    if x.ndim > 2 and not x.is_contiguous() and modes.eager():
+        return samples.in_order(x, [], lambda h: linear(h.contiguous(), weight, bias))
+    if not modes.eager() or (size := x.numel()) * weight.shape[0] < 2**17:
+        return F.linear(x, weight, bias)
+    if x.is_cpu and x.itemsize > 2 and type(x) in PLAIN and type(weight) in PLAIN:
+        is_large = size * weight.size(0) >= _LARGE_FROM and modes.autocast_dtype(x) is None
+        if size >= _COPY_FROM * x.size(-1) and not (is_large and large.convolves(x, weight)):
+            weight = _long_rows(weight)
+        if is_large:
+            return large.linear(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def mix(sums: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
+    """`linear` of propagated features. They may lie outside float16's range, so it is not used."""
+    if not isinstance(weight, Tensor):
+        return linear(sums, weight, bias)
+    if weight.dtype != torch.float16 and modes.autocast_dtype(sums) != torch.float16:
+        return linear(sums if sums.dtype == weight.dtype else sums.to(weight.dtype), weight, bias)
+    with torch.autocast(sums.device.type, enabled=False):
+        return linear(sums, weight.to(sums.dtype), bias)
+
+
+def transform_each(x: Tensor, weights: Sequence[Any]) -> Sequence[Tensor]:
+    """`linear(x, weight)` for each of `weights`, which reads `x` once."""
+    return linear(x, torch.cat(list(weights))).chunk(len(weights), -1)
+
+
+def mix_each(terms: Sequence[Tensor], weights: Any, bias: Tensor | None) -> Tensor:
+    """Σ_k terms[k] W_kᵀ + b, where terms[0] is no sum. `weights` is a list, or joined already."""
+    if isinstance(weights, (list, tuple)):
+        first, plain = terms[0], all(isinstance(weight, Tensor) for weight in weights)
+        # One copy of narrow terms beats sums of wide products.
+        if not plain or not (first.size(-1) < weights[0].size(0) or _is_small(first)):
+            out = linear(first, weights[0], bias)
+            parts = ((1.0, mix(term, weight)) for term, weight in zip(terms[1:], weights[1:]))
+            return combine(out, 1.0, parts)
+        weights = torch.cat([contiguous_grad(weight) for weight in weights], 1)
+    elif isinstance(weights, Tensor) and terms[0].size(-1) >= weights.size(0):
+        if not _is_small(terms[0]):
+            return mix_each(terms, weights.chunk(len(terms), 1), bias)
+    return mix(torch.cat(list(terms), -1), weights, bias)
+
+
+def _is_small(term: Tensor) -> bool:
+    return not modes.traced() and term.numel() < _JOIN_BELOW
+
+
+def combine(out: Tensor, a: Any, terms: Any) -> Tensor:
+    """a·out + Σ b·y over the pairs (b, y), in at least float32. A y that is None is left out.
+
+    It writes over `out`, as large new buffers are slow.
+    """
+    if isinstance(a, Tensor):
+        out, a = out * a, 1.0
+    for b, y in terms:
+        if y is None or (isinstance(b, float) and not b):
+            continue
+        if out.itemsize < 4:
+            out = out.float()
+        if not modes.eager():  # under vmap, `y` may have a batch dimension that `out` lacks
+            out = (out if a == 1 else a * out) + (y if isinstance(b, float) and b == 1 else b * y)
+        elif not isinstance(b, float):
+            out = (out if a == 1 else out.mul_(a)).addcmul_(b, y)
+        elif a == 1:
+            out = out.add_(y, alpha=b)
+        elif abs(a + b - 1) < 1e-15 and y.dtype == out.dtype:
+            out = out.lerp_(y, b)
+        else:
+            out = out.mul_(a).add_(y, alpha=b)
+        a = 1.0
+    return out if a == 1 else out.mul_(a)
+
+
+def contiguous_grad(tensor: Tensor) -> Tensor:
+    """`tensor`, through a flat view that makes its gradient contiguous.
+
+    Callers of `torch.autograd.grad` expect to `view` a weight's gradient, as with the built-ins.
+    """
+    return tensor.flatten().view_as(tensor) if tensor.requires_grad else tensor
+
+
+def _long_rows(weight: Tensor) -> Tensor:
+    """MKL takes twice as long when the rows of the weight, as stored, are very short."""
+    outputs, inputs = weight.shape
+    if weight.stride(1) == 1:
+        return _transposed(weight).T if inputs < min(outputs, 16) else weight
+    return _transposed(weight.T) if outputs < min(inputs, 16) else weight
+
+
+def _transposed(weight: Tensor) -> Tensor:
+    return contiguous_grad(weight).T.contiguous()
+
+
+def _sparse_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Sparse features are a graph from features to nodes, so they use a graph's kernel."""
+    if not snapshot.live(x):
+        return F.linear(x.to_dense(), weight)
+    ids, form, values = snapshot.read_sparse(x, "x")
+    edges = snapshot.read(ids, form, (x.size(1), x.size(0)), "bipartite", name="x").edges.tensors()
+    dtype = wide(x.dtype)
+    columns = _transposed(weight) if weight.stride() == (x.size(1), 1) else weight.T
+    return routes.multiply(
+        columns.to(dtype), Matrix(edges, dtype, values.to(dtype)), False, None, True
+    )

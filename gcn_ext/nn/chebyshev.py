@@ -1,0 +1,155 @@
+"""The Chebyshev layers, less the reading of a graph."""
+
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gcn_ext import checks, modes
+from gcn_ext.core import filters
+from gcn_ext.core.conventions import CONVENTIONS, LAPLACIANS
+from gcn_ext.core.operator import Operator
+from gcn_ext.core.spectrum import LambdaMax, is_two, read_lambda
+from gcn_ext.kernels import arrays, samples
+from gcn_ext.kernels.linear import contiguous_grad
+from gcn_ext.nn.layer import Activation, Initializer, Layer
+
+
+class Chebyshev(Layer):
+    """A layer whose filter is a Chebyshev series in the scaled Laplacian."""
+
+    _variants: Collection[str | None] = (None, *LAPLACIANS)
+    _takes_lambda = _walks = True
+
+    def response(self, frequencies: Tensor | Sequence[float]) -> Tensor:
+        """The filter's gain at eigenvalues of L, given as fractions of λ from 0 to 1.
+
+        It is [n] for `ChebIIConv`, and [n, in, out] for a layer with weights. The bias and the
+        activation are no part of it.
+        """
+        coefficients = self._coefficients().detach()
+        points = torch.as_tensor(frequencies, device="cpu").detach().double()
+        checks.finite("frequencies", points)
+        values = filters.chebyshev_values(2 * points - 1, len(coefficients))
+        gains = torch.tensordot(values, coefficients.cpu().double(), 1)
+        return gains.to(arrays.wide(coefficients.dtype)).to(coefficients.device)
+
+    def _coefficients(self) -> Tensor:
+        return torch.stack(list(self._weights_and_bias()[0])).mT
+
+    def _lambda(self, given: Any, convention: str, weighted: bool) -> Any:
+        """λ as an operator takes it. Only a float is the same for all graphs of a batch."""
+        value = read_lambda(self.lambda_max if given is None else given)
+        if value is not None:
+            return value
+        return 2.0 if is_two(CONVENTIONS[convention], weighted) else "default"
+
+
+class ChebIIBase(Chebyshev):
+    _variants = LAPLACIANS
+
+    def __init__(
+        self, K: int, *, variant: str = "laplacian_sym", lambda_max: LambdaMax = None
+    ) -> None:
+        """
+        Args:
+            K: The number of values, so the filter reaches K - 1 hops.
+            variant: One of the three Laplacians.
+            lambda_max: λ: a number, one per graph, `"exact"`, or `None` for the variant's default.
+        """
+        K = checks.count("K", K)
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(K))
+        self._set_variant(variant)
+        self.lambda_max = read_lambda(lambda_max)
+
+    def reset_parameters(self) -> None:
+        """Pass every frequency unchanged again."""
+        torch.nn.init.ones_(self.weight)
+
+    def _coefficients(self) -> Tensor:
+        return filters.interpolate(self.weight.relu().to(arrays.wide(self.weight.dtype)))
+
+    def _filter(self, L: Operator, x: Tensor) -> Tensor:
+        checks.device("x", x, self.weight.device)
+        coefficients = self._coefficients().to(arrays.wide(x.dtype))
+        return self._outward(filters.polynomial(L, x, coefficients, filters.CHEBYSHEV), x)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(K={len(self.weight)}{self._variant_repr()})"
+
+
+class TemporalBase(Chebyshev):
+    _variants = LAPLACIANS
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        K: int,
+        *,
+        variant: str = "laplacian_sym",
+        lambda_max: LambdaMax = "exact",
+        activation: Activation = torch.relu,
+        bias: bool = False,
+        weight_initializer: Initializer = None,
+        bias_initializer: Initializer = None,
+    ) -> None:
+        """
+        Args:
+            in_channels: Channels per node and time step.
+            out_channels: Channels of the output.
+            K: The number of terms, so the filter reaches K - 1 hops.
+            variant: One of the three Laplacians.
+            lambda_max: `"exact"`, a number, or `None` for the variant's default.
+            activation: Applied to the output.
+            bias: Whether to add a learnable bias.
+            weight_initializer: Fills each W_k in place, seen as [out, in]. Glorot by default.
+            bias_initializer: Fills the bias in place. Zeros by default.
+        """
+        checks.count("in_channels", in_channels)
+        checks.count("out_channels", out_channels)
+        checks.count("K", K)
+        super().__init__()
+        self.in_channels, self.out_channels = in_channels, out_channels
+        self.weight = torch.nn.Parameter(torch.empty(K, in_channels, out_channels))
+        self.bias = torch.nn.Parameter(torch.empty(out_channels)) if bias else None
+        self.reset_parameters()
+        self._set_options(variant, activation, weight_initializer, bias_initializer)
+        self.activation, self.lambda_max = activation, read_lambda(lambda_max)
+
+    def reset_parameters(self) -> None:
+        """Draw the weights and the bias again."""
+        for weight in self.weight.detach():
+            torch.nn.init.xavier_uniform_(weight)
+        if self.bias is not None:
+            torch.nn.init.zeros_(self.bias)
+        self._initialise()
+
+    def _weights_and_bias(self) -> tuple[Sequence[Tensor], Tensor | None]:
+        return list(contiguous_grad(self.weight).mT), self.bias
+
+    def _by_step(self, name: str, x: Tensor) -> Tensor:
+        """`x` as [time, batch, nodes, in], laid out so that one product covers batch and time."""
+        checks.features(name, x)
+        if x.dim() != 4:
+            raise ValueError(
+                f"`{name}` must have shape (batch, nodes, channels, time), but got "
+                f"{checks.describe(x)}. Add a missing dimension with `unsqueeze`."
+            )
+        x = x.permute(1, 0, 3, 2)
+        checks.fits(name, x, self.weight, self.in_channels)
+        return x.contiguous().transpose(0, 2)
+
+    def _filter(self, L: Operator, x: Tensor) -> Tensor:
+        weights, bias = self._weights_and_bias()
+        out = filters.series(L, x, weights, len(weights), bias, filters.CHEBYSHEV)
+        if modes.eager():  # the permuted gradient is then copied once, not once per term
+            out = samples.in_order(out, [], contiguous_grad)
+        out = out.permute(1, 2, 3, 0).to(x.dtype).contiguous()
+        return out if self.activation is None else self.activation(out)
+
+    def __repr__(self) -> str:
+        sizes = f"{self.in_channels}, {self.out_channels}, K={len(self.weight)}"
+        return f"{type(self).__name__}({sizes}, variant={self.variant!r})"

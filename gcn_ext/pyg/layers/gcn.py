@@ -1,0 +1,113 @@
+"""The GCN layer."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch_geometric.nn as builtin
+from torch import Tensor
+
+from gcn_ext import checks
+from gcn_ext.core import filters
+from gcn_ext.core.conventions import VARIANTS
+from gcn_ext.kernels.call import entry
+from gcn_ext.modes import member
+from gcn_ext.nn.layer import Activation, Initializer
+from gcn_ext.pyg.layer import Passing
+
+
+class GCNConv(Passing, builtin.GCNConv):
+    """The graph convolution of Kipf and Welling (2017), a drop-in for PyG's `GCNConv`.
+
+    It computes `activation(M X W + b)`. By default `M = D̂^-½ Â D̂^-½`, so node i gets
+    `Σ_j w_ji x_j W / √(d_i d_j) + b`, over its in-neighbours and itself.
+
+    Args:
+        in_channels: Features per input node, or -1 to take that from the first call.
+        out_channels: Features per output node.
+        improved: Give added self-loops a weight of 2.
+        cached: Has no effect: every layer caches, and none goes stale.
+        add_self_loops: Whether to add self-loops. By default, the same as `normalize`.
+        normalize: Whether to divide by the square roots of the degrees.
+        bias: Whether to add a learnable bias.
+        variant: Chooses M, in place of the options above. `None` keeps PyG's conventions.
+        activation: Applied to the output.
+        weight_initializer: Fills the weight in place, seen as [out, in].
+        bias_initializer: Fills the bias in place.
+        **kwargs: The arguments of `MessagePassing`.
+    """
+
+    _replaces, _stored_as = builtin.GCNConv, "pyg gcn"
+    _extras = "variant", "activation", "weight_initializer", "bias_initializer"
+
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        improved: bool = False,
+        cached: bool = False,
+        add_self_loops: bool | None = None,
+        normalize: bool = True,
+        bias: bool = True,
+        *,
+        variant: str | None = None,
+        activation: Activation = None,
+        weight_initializer: Initializer = None,
+        bias_initializer: Initializer = None,
+        **kwargs: Any,
+    ) -> None:
+        options = improved, cached, add_self_loops, normalize, bias
+        super().__init__(*checks.channels(in_channels, out_channels), *options, **kwargs)
+        self._loops_chosen = add_self_loops is not None
+        self._set_options(variant, activation, weight_initializer, bias_initializer)
+        self.activation = activation
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._initialise()
+
+    @classmethod
+    def _could_differ(cls, layer: Any) -> str | None:
+        return "`improved=True` could answer differently" if layer.improved else None
+
+    def _weights_and_bias(self) -> tuple[Sequence[Tensor], Tensor | None]:
+        return [self.lin.weight], self.bias
+
+    def _contradictions(self, variant: str) -> Mapping[str, object]:
+        return {**super()._contradictions(variant), **({"improved": True} if self.improved else {})}
+
+    def _chose_loops(self) -> bool:
+        """Whether the caller set `add_self_loops`. For a converted layer, only its value tells."""
+        return self.__dict__.setdefault("_loops_chosen", self.add_self_loops != self.normalize)
+
+    def _set_variant(self, variant: str | None) -> None:
+        super()._set_variant(variant)
+        if variant is not None:  # `to_hetero` reads this to see if a layer can be bipartite
+            self.add_self_loops = bool(VARIANTS[variant].fill)
+
+    @entry
+    def forward(
+        self,
+        x: Tensor | tuple[Tensor, Tensor | None],
+        edge_index: Any,
+        edge_weight: Tensor | None = None,
+        *,
+        degree: Tensor | None = None,
+    ) -> Tensor:
+        """
+        Args:
+            x: Features, dense [..., N, in] or sparse [N, in], or a pair for a bipartite graph.
+            edge_index: [2, E] ids, a sparse matrix read as [dst, src], or a `Graph`.
+            edge_weight: [E] weights, or [B, E] for `x` of [B, N, in].
+            degree: On a sampled subgraph, its nodes' entries of `gcn_ext.degree`.
+
+        Returns:
+            [..., N, out], with one row per destination node.
+        """
+        pair = None
+        if isinstance(x, (tuple, list)) and len(x) == 2:
+            x, x_dst = x if self.flow == "source_to_target" else x[::-1]  # type: ignore[assignment]
+            pair = (None if x_dst is None else self._inward(x_dst).size(-2),)
+        h = self._inward(x)
+        M = self._operator(h, edge_index, edge_weight, degree, pair)
+        (weight,) = self._weights((member(self, "lin"),), h)
+        return self._outward(filters.gcn(M, h, weight, member(self, "bias")), h, self.activation)
