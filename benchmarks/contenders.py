@@ -5,7 +5,6 @@ outside the time in a row with one graph, and inside it in a fresh-graph row.
 """
 
 from collections.abc import Callable
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import torch
@@ -15,10 +14,14 @@ from torch_geometric.utils import degree, get_laplacian, to_torch_csr_tensor
 
 import gcn_ext
 
-if HAS_DGL := bool(find_spec("dgl")):
+try:
     import dgl
+except (ImportError, OSError):  # the second from a DGL that was built for another torch
+    dgl = None
 
 DEFAULT = "PyG default"
+BUILTINS = {"gcn_ext.pyg": DEFAULT, "gcn_ext.dgl": "DGL"}
+DENSE = {"gcn_ext.pyg": "PyG dense", "gcn_ext.dgl": "DGL dense"}
 
 
 class Contender(NamedTuple):
@@ -32,15 +35,30 @@ def is_ours(name):
     return name.startswith("gcn_ext")
 
 
-def _edge_list(edges):
+def needs_dgl(name):
+    return "dgl" in name.lower()
+
+
+def dgl_runs_on(device):
+    """PyPI's DGL has no CUDA, and no DGL has MPS."""
+    if dgl is None or device.type not in ("cpu", "cuda"):
+        return False
+    try:
+        dgl.graph(([0], [0])).to(device).in_degrees()
+    except dgl.DGLError:
+        return False
+    return True
+
+
+def edge_list(edges):
     return edges.index.clone(), edges.weight  # a copy, as a loader would hand over
 
 
-def _call_pyg(layer, x, prepared):
+def call_pyg(layer, x, prepared):
     return layer(x, *prepared)
 
 
-def _dgl_graph(edges, loops=False):
+def dgl_graph(edges, loops=False):
     index, weight, n = edges.index.int(), edges.weight, edges.num_src
     if n != edges.num_dst:
         return dgl.create_block(tuple(index), n, edges.num_dst, device=index.device), weight
@@ -50,11 +68,11 @@ def _dgl_graph(edges, loops=False):
     return dgl.graph(tuple(index), num_nodes=n), weight
 
 
-def _call_dgl(layer, x, prepared):
+def call_dgl(layer, x, prepared):
     return layer(prepared[0], x, edge_weight=prepared[1])
 
 
-def _csr(index, weight, shape):
+def csr(index, weight, shape):
     matrix = to_torch_csr_tensor(index.flip(0), weight, shape)
     parts = matrix.crow_indices().int(), matrix.col_indices().int(), matrix.values()
     return (torch.sparse_csr_tensor(*parts, shape),)
@@ -73,42 +91,40 @@ def gcn(weighted=False, learnable=False, fresh=False):
         return gcn_norm(edges.index, edges.weight, edges.num_src, dtype=edges.dtype)
 
     def matrix(edges):
-        return _csr(*normalised(edges), (edges.num_src,) * 2)
+        return csr(*normalised(edges), (edges.num_src,) * 2)
 
     def prenormalised(edges):
-        return _dgl_graph(edges, loops=True)[0], normalised(edges)[1]
+        return dgl_graph(edges, loops=True)[0], normalised(edges)[1]
 
     def normalising(layer, x, prepared):  # learnable weights are normalised at every step
         return layer(prepared[0], x, edge_weight=normalised(prepared[1])[1])
 
     found = {
-        "gcn_ext.pyg": Contender(gcn_ext.pyg.GCNConv, _edge_list, _call_pyg),
-        DEFAULT: Contender(pyg.GCNConv, _edge_list, _call_pyg),
-        "PyG compiled": Contender(pyg.GCNConv, _edge_list, _call_pyg, compiled=True),
+        "gcn_ext.pyg": Contender(gcn_ext.pyg.GCNConv, edge_list, call_pyg),
+        DEFAULT: Contender(pyg.GCNConv, edge_list, call_pyg),
+        "PyG compiled": Contender(pyg.GCNConv, edge_list, call_pyg, compiled=True),
     }
     if learnable:  # neither a cache nor a matrix made beforehand would follow the weights
         found["PyG CSR"] = Contender(_unnormalised, lambda e: e, lambda f, x, e: f(x, *matrix(e)))
     else:
-        found["PyG CSR"] = Contender(_unnormalised, matrix, _call_pyg)
+        found["PyG CSR"] = Contender(_unnormalised, matrix, call_pyg)
     if fresh:  # what `cached=True` saves, for one step
-        found["PyG normalised once"] = Contender(_unnormalised, normalised, _call_pyg)
+        found["PyG normalised once"] = Contender(_unnormalised, normalised, call_pyg)
     elif not learnable:
         found["PyG cached"] = Contender(
-            lambda a, b: pyg.GCNConv(a, b, cached=True), _edge_list, _call_pyg
+            lambda a, b: pyg.GCNConv(a, b, cached=True), edge_list, call_pyg
         )
-    if not HAS_DGL:
-        return found
     found["gcn_ext.dgl"] = Contender(
-        lambda a, b: gcn_ext.dgl.GraphConv(a, b, variant="sym"), _dgl_graph, _call_dgl
+        lambda a, b: gcn_ext.dgl.GraphConv(a, b, variant="sym"), dgl_graph, call_dgl
     )
     if learnable:
         found["DGL"] = Contender(
-            _graph_conv(norm="none"), lambda e: (_dgl_graph(e, True)[0], e), normalising
+            _graph_conv(norm="none"), lambda e: (dgl_graph(e, True)[0], e), normalising
         )
     elif weighted:
-        found["DGL"] = Contender(_graph_conv(norm="none"), prenormalised, _call_dgl)
+        found["DGL"] = Contender(_graph_conv(norm="none"), prenormalised, call_dgl)
     else:
-        found["DGL"] = Contender(_graph_conv(), lambda e: _dgl_graph(e, True), _call_dgl)
+        found["DGL"] = Contender(_graph_conv(), lambda e: dgl_graph(e, True), call_dgl)
     return found
 
 
@@ -137,36 +153,34 @@ def gcn_on_blocks():
         DEFAULT: trimmed,
         "PyG compiled": trimmed._replace(compiled=True),
         "PyG CSR": Contender(
-            _unnormalised, lambda e: _csr(e.index, weights(e), (e.num_dst, e.num_src)), _call_pyg
+            _unnormalised, lambda e: csr(e.index, weights(e), (e.num_dst, e.num_src)), call_pyg
         ),
     }
-    if HAS_DGL:
-        found["gcn_ext.dgl"] = Contender(
-            lambda a, b: gcn_ext.dgl.GraphConv(a, b, allow_zero_in_degree=True),
-            _dgl_graph,
-            _call_dgl,
-        )
-        found["DGL"] = Contender(_graph_conv(), _dgl_graph, _call_dgl)
+    found["gcn_ext.dgl"] = Contender(
+        lambda a, b: gcn_ext.dgl.GraphConv(a, b, allow_zero_in_degree=True),
+        dgl_graph,
+        call_dgl,
+    )
+    found["DGL"] = Contender(_graph_conv(), dgl_graph, call_dgl)
     return found
 
 
 def chebyshev(k):
     """PyG's `ChebConv` has no cache and refuses a sparse matrix, so those peers do not exist."""
-    default = Contender(lambda a, b: pyg.ChebConv(a, b, k), _edge_list, _call_pyg)
+    default = Contender(lambda a, b: pyg.ChebConv(a, b, k), edge_list, call_pyg)
     found = {
         "gcn_ext.pyg": default._replace(layer=lambda a, b: gcn_ext.pyg.ChebConv(a, b, k)),
         DEFAULT: default,
         "PyG compiled": default._replace(compiled=True),
     }
-    if HAS_DGL:
-        found["gcn_ext.dgl"] = Contender(
-            lambda a, b: gcn_ext.dgl.ChebConv(a, b, k, None), _dgl_graph, _call_dgl
-        )
-        found["DGL"] = Contender(
-            lambda a, b: dgl.nn.ChebConv(a, b, k, None),
-            _dgl_graph,
-            lambda f, x, p: f(p[0], x, x.new_full((1,), 2)),
-        )
+    found["gcn_ext.dgl"] = Contender(
+        lambda a, b: gcn_ext.dgl.ChebConv(a, b, k, None), dgl_graph, call_dgl
+    )
+    found["DGL"] = Contender(
+        lambda a, b: dgl.nn.ChebConv(a, b, k, None),
+        dgl_graph,
+        lambda f, x, p: f(p[0], x, x.new_full((1,), 2)),
+    )
     return found
 
 
@@ -214,23 +228,22 @@ def temporal(k):
     )
     found = {
         "gcn_ext.pyg": Contender(
-            lambda a, b: gcn_ext.pyg.TemporalChebConv(a, b, k), _edge_list, _call_pyg
+            lambda a, b: gcn_ext.pyg.TemporalChebConv(a, b, k), edge_list, call_pyg
         ),
         DEFAULT: default,
         "PyG compiled": default._replace(compiled=True),
         "PyG CSR": Contender(
             layer,
-            lambda e: _csr(scaled(e).index, scaled(e).weight, (e.num_src,) * 2)[0],
+            lambda e: csr(scaled(e).index, scaled(e).weight, (e.num_src,) * 2)[0],
             recurrence(torch.sparse.mm),
         ),
         "dense polynomials": Contender(layer, polynomials, dense),
     }
-    if HAS_DGL:
-        found["gcn_ext.dgl"] = Contender(
-            lambda a, b: gcn_ext.dgl.TemporalChebConv(a, b, k), _dgl_graph, _call_dgl
-        )
-        multiply = recurrence(lambda g, x: dgl.ops.u_mul_e_sum(g[0], x, g[1]))
-        found["DGL"] = Contender(layer, lambda e: _dgl_graph(scaled(e)), multiply)
+    found["gcn_ext.dgl"] = Contender(
+        lambda a, b: gcn_ext.dgl.TemporalChebConv(a, b, k), dgl_graph, call_dgl
+    )
+    multiply = recurrence(lambda g, x: dgl.ops.u_mul_e_sum(g[0], x, g[1]))
+    found["DGL"] = Contender(layer, lambda e: dgl_graph(scaled(e)), multiply)
     return found
 
 

@@ -1,4 +1,4 @@
-"""Time what lies outside the main table: exact λ, coarsening, compilation, growth and more.
+"""Time what lies outside the suites: exact λ, coarsening, compilation, growth and more.
 
 GCN_EXT_DATA=data python benchmarks/extras.py
 """
@@ -11,11 +11,11 @@ import sys
 import warnings
 
 import contenders
-import dgl
 import graphs
 import rows
 import torch
 import torch_geometric.nn as pyg
+from contenders import dgl
 from torch_geometric.data import Data
 from torch_geometric.transforms import LaplacianLambdaMax
 
@@ -65,39 +65,6 @@ def graph_functions(name, edges):
             "gcn_ext.dgl": classify(gcn_ext.dgl.GraphClassifier(64, 64, 3, 2), graph, x),
         },
     )
-
-
-def layer_options(name, edges):
-    index, n = edges.index, edges.num_src
-    graph, x = dgl.graph(tuple(index), num_nodes=n), torch.randn(n, 64)
-
-    def step(layer, *inputs, tuned):
-        activity, optimiser = (
-            [],
-            torch.optim.SGD(layer.parameters(), 1e-9, weight_decay=tuned * 1e-4),
-        )
-        if tuned:
-            layer.register_forward_hook(lambda *call: activity.append(call[2].square().mean()))
-            optimiser.register_step_post_hook(
-                lambda *_: [p.data.clamp_(-1, 1) for p in layer.parameters()]
-            )
-
-        def run():
-            (layer(*inputs).sum() + (activity.pop() if tuned else 0)).backward()
-            optimiser.step()
-
-        return run
-
-    for tuned, label in (False, "without"), (True, "with"):
-        line(
-            f"GCN 64→64 training step {label} penalties and a constraint, {name}",
-            {
-                "gcn_ext.pyg": step(gcn_ext.pyg.GCNConv(64, 64), x, index, tuned=tuned),
-                "gcn_ext.dgl": step(
-                    gcn_ext.dgl.GraphConv(64, 64, variant="sym"), graph, x, tuned=tuned
-                ),
-            },
-        )
 
 
 def compiled(name, edges):
@@ -171,9 +138,11 @@ def import_time(before, module):
 
 
 def main():
+    if dgl is None:
+        raise SystemExit("These tasks need DGL. The suites of benchmarks/run.py run without it.")
     warnings.simplefilter("ignore")
     print("| task | ms |\n| --- | --- |")
-    for task in graph_functions, layer_options, compiled:
+    for task in graph_functions, compiled:
         task("Cora", graphs.cora_edges())
         task(
             "medium" if task is compiled else "large",

@@ -1,14 +1,11 @@
 """The benchmark's inputs. Every graph but a block is undirected, so both frameworks agree."""
 
-import os
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
+import data
 import torch
 from torch import Tensor
-from torch_geometric.datasets import Planetoid, TUDataset
 from torch_geometric.loader import DataLoader
 from torch_geometric.utils import dropout_edge, remove_self_loops, to_undirected
 
@@ -22,59 +19,58 @@ class Edges(NamedTuple):
     weight: Tensor | None = None
     dtype: torch.dtype = torch.float32  # of the features, and so of weights that a peer computes
 
+    def to(self, device, dtype, learnable=False):
+        weight = self.weight
+        if weight is not None:
+            weight = weight.to(device, dtype, copy=True).requires_grad_(learnable)
+        return self._replace(index=self.index.to(device), weight=weight, dtype=dtype)
+
 
 def whole(index, n, weight=None):
     return Edges(index, n, n, weight)
 
 
-def root():
-    if "GCN_EXT_DATA" not in os.environ:
-        raise SystemExit("Set GCN_EXT_DATA to a folder of data sets: see docs/examples.md.")
-    return Path(os.environ["GCN_EXT_DATA"])
-
-
-@cache
-def cora():
-    return Planetoid(root(), "Cora")[0]
-
-
 def cora_edges():
-    return whole(cora().edge_index, cora().num_nodes)
+    return whole(data.cora().edge_index, data.cora().num_nodes)
 
 
 @cache
 def skewed(nodes, edges):
     """About `edges` directed edges, whose degrees follow a power law, in random node order."""
-    generator = torch.Generator().manual_seed(nodes)
-    chance = (torch.randperm(nodes, generator=generator) + 1.0) ** -0.5
-    ends = torch.multinomial(chance, edges // 2 * 2, True, generator=generator).view(2, -1)
+    ends = data.skewed_pairs(nodes, edges // 2, data.seeded(nodes))
     return whole(to_undirected(remove_self_loops(ends)[0], num_nodes=nodes), nodes)
 
 
 @cache
 def tolokers(weighted=False):
-    data = np.load(next((root() / "tolokers").glob("*.npz")))
-    index, n = torch.from_numpy(data["edges"]).long().T, len(data["node_labels"])
+    index, n = data.tolokers()
     if not weighted:
         return whole(to_undirected(index, num_nodes=n), n)
-    weight = 0.5 + torch.rand(index.size(1), generator=torch.Generator().manual_seed(0))
+    weight = 0.5 + torch.rand(index.size(1), generator=data.seeded())
     index, weight = to_undirected(index, weight, num_nodes=n)
     return whole(index, n, weight)
 
 
-def los_loop():
-    adjacency = np.loadtxt(root() / "los_loop" / "los_adj.csv", delimiter=",", dtype=np.float32)
-    matrix = torch.from_numpy(adjacency).to_sparse()
+def from_dense(adjacency):
+    matrix = adjacency.to_sparse()
     return whole(matrix.indices().flip(0), len(adjacency), matrix.values())
 
 
+def los_loop():
+    return from_dense(data.roads())
+
+
+def batches(name, size, epochs=1):
+    loader = DataLoader(data.collection(name), batch_size=size, shuffle=True, drop_last=True)
+    return [whole(batch.edge_index, batch.num_nodes) for _ in range(epochs) for batch in loader]
+
+
 def proteins():
-    loader = DataLoader(TUDataset(root(), "PROTEINS"), batch_size=32, shuffle=True, drop_last=True)
-    return [whole(batch.edge_index, batch.num_nodes) for batch in loader]
+    return batches("PROTEINS", 32)
 
 
 def cora_dropped():
-    index, n = cora().edge_index, cora().num_nodes
+    index, n = cora_edges()[:2]
     return [whole(dropout_edge(index, 0.2, force_undirected=True)[0], n) for _ in range(FRESH)]
 
 

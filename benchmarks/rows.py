@@ -1,4 +1,4 @@
-"""The benchmark's rows, and the step that a contender takes in one."""
+"""The layer rows, and the step that a contender takes in one."""
 
 import itertools
 import random
@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 import contenders
+import data
 import graphs
 import torch
 import torch.nn.functional as F
@@ -130,7 +131,8 @@ class Problem:
         found = row.graphs()
         self.fresh = isinstance(found, list)
         samples = [s if isinstance(s, list) else [s] for s in (found if self.fresh else [found])]
-        self.samples = [[self._moved(edges) for edges in sample] for sample in samples]
+        learnable = row.mode == "learnable"
+        self.samples = [[e.to(device, dtype, learnable) for e in sample] for sample in samples]
         self.parameters = [
             (torch.randn(row.terms, a, b) / (row.terms * a) ** 0.5, torch.randn(b))
             for a, b in itertools.pairwise(row.widths)
@@ -139,17 +141,9 @@ class Problem:
         shapes = [(32, nodes, w, 12) if row.mode == "temporal" else (nodes, w) for w in row.widths]
         self.x, self.grad = torch.randn(shapes[0], **self.to), torch.randn(shapes[-1], **self.to)
         if row.mode == "model":
-            self.cora = graphs.cora().clone().to(device)
+            self.cora = data.cora().clone().to(device)
             self.x = self.cora.x.to(dtype).to_sparse_csr()
         self.x.requires_grad_(row.x_grad and row.mode != "inference")
-
-    def _moved(self, edges):
-        weight = None if edges.weight is None else edges.weight.to(**self.to, copy=True)
-        if self.row.mode == "learnable":
-            weight.requires_grad_()
-        return edges._replace(
-            index=edges.index.to(self.to["device"]), weight=weight, dtype=self.to["dtype"]
-        )
 
     def step(self, contender):
         """A function that takes one step, and returns its output. The first has no dropout."""
