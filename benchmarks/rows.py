@@ -11,10 +11,10 @@ import data
 import graphs
 import torch
 import torch.nn.functional as F
-from gcn_ext.kernels.dense import linear
 from torch_geometric.utils import remove_self_loops
 
-from gcn_ext.core.models import FeatureDropout
+from gcn_ext.kernels.linear import linear
+from gcn_ext.nn import FeatureDropout
 
 
 class Row(NamedTuple):

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import networkx
 import torch
-from gcn_ext.core.conventions import VARIANTS
 from matplotlib.figure import Figure
 
+from gcn_ext.core.conventions import VARIANTS
 from gcn_ext.pyg import ChebConv, GCNConv
 
 HERE = Path(__file__).parent
