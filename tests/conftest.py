@@ -41,7 +41,7 @@ def pytest_terminal_summary(terminalreporter):
 
 def pytest_ignore_collect(collection_path):
     """A file such as test_pyg.py imports its framework at the top."""
-    return not INSTALLED.get(collection_path.stem.removeprefix("test_"), True) or None
+    return not INSTALLED.get(collection_path.stem.removeprefix("test_").split("_")[0], True) or None
 
 
 def pytest_runtest_setup(item):
