@@ -13,6 +13,11 @@ MAX_NODES = 10_000
 _VARIANTS = ("sum", "self_loop", "rw", "sym", "laplacian", "laplacian_rw", "laplacian_sym")
 
 
+def _double(values: Tensor) -> Tensor:
+    """In float64, which on Apple's MPS means on the CPU."""
+    return (values.cpu() if values.device.type == "mps" else values).double()
+
+
 def adjacency(edge_index: Tensor, edge_weight: Tensor | None = None, *, num_nodes: int) -> Tensor:
     """A, where an edge src -> dst adds its weight to A[dst, src]."""
     if not 0 <= num_nodes <= MAX_NODES:
@@ -27,8 +32,10 @@ def adjacency(edge_index: Tensor, edge_weight: Tensor | None = None, *, num_node
         )
     if ((edge_index < 0) | (edge_index >= num_nodes)).any():
         raise IndexError(f"`edge_index` must hold node ids from 0 to {num_nodes - 1}.")
-    src, dst = edge_index.long()
-    weight = (torch.ones_like(src) if edge_weight is None else edge_weight).double().flatten()
+    weight = _double(
+        torch.ones_like(edge_index[0]) if edge_weight is None else edge_weight
+    ).flatten()
+    src, dst = edge_index.long().to(weight.device)
     if len(weight) != len(src) or not weight.isfinite().all():
         raise ValueError(f"`edge_weight` must hold {len(src)} finite numbers, one per edge.")
     return weight.new_zeros(num_nodes, num_nodes).index_put((dst, src), weight, accumulate=True)
@@ -85,8 +92,8 @@ def gcn(
 ) -> Tensor:
     """M X W + b, for `x` of shape [..., N, in] and `weight` of shape [in, out]."""
     m = matrix(edge_index, edge_weight, num_nodes=x.size(-2), variant=variant)
-    out = m @ x.double() @ weight.double()
-    return out if bias is None else out + bias
+    out = m @ _double(x) @ _double(weight)
+    return out if bias is None else out + _double(bias)
 
 
 def chebyshev(
@@ -107,6 +114,8 @@ def chebyshev(
     if lambda_max is None:
         by_degree = variant == "laplacian" and len(laplacian)
         lambda_max = 2 * laplacian.diagonal().max() if by_degree else 2.0
+    elif isinstance(lambda_max, Tensor):
+        lambda_max = _double(lambda_max)
     elif lambda_max == "exact":
         lambda_max = spectral_radius(laplacian)
     if not laplacian.any() and lambda_max == 0:
@@ -117,6 +126,6 @@ def chebyshev(
     polynomials = [identity, scaled]
     while len(polynomials) < len(weights):
         polynomials.append(2 * scaled @ polynomials[-1] - polynomials[-2])
-    terms = [t @ x.double() @ w.double() for t, w in zip(polynomials, weights)]
+    terms = [t @ _double(x) @ _double(w) for t, w in zip(polynomials, weights)]
     out = torch.stack(terms).sum(0)
-    return out if bias is None else out + bias
+    return out if bias is None else out + _double(bias)

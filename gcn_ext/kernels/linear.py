@@ -126,12 +126,11 @@ def _transposed(weight: Tensor) -> Tensor:
 
 def _sparse_linear(x: Tensor, weight: Tensor) -> Tensor:
     """Sparse features are a graph from features to nodes, so they use a graph's kernel."""
-    if not snapshot.live(x):
+    if not modes.eager() or x.is_meta:
         return F.linear(x.to_dense(), weight)
     ids, form, values = snapshot.read_sparse(x, "x")
-    edges = snapshot.read(ids, form, (x.size(1), x.size(0)), "bipartite", name="x").edges.tensors()
+    graph = snapshot.read(ids, form, (x.size(1), x.size(0)), "bipartite", name="x")
     dtype = wide(x.dtype)
     columns = _transposed(weight) if weight.stride() == (x.size(1), 1) else weight.T
-    return routes.multiply(
-        columns.to(dtype), Matrix(edges, dtype, values.to(dtype)), False, None, True
-    )
+    matrix = Matrix(graph.edges.tensors(), dtype, values.to(dtype))
+    return routes.multiply(columns.to(dtype), matrix, False, None, graph.checked)
