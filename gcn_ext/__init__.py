@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gcn_ext import dgl, pyg, reference  # noqa: F401
+    from gcn_ext import dgl, distributed, pyg, reference  # noqa: F401
     from gcn_ext.comparison import Report, compare
     from gcn_ext.conversion import convert, revert
     from gcn_ext.core.graph import Graph
@@ -47,7 +47,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("pyg", "dgl", "reference"):
+    if name in ("pyg", "dgl", "distributed", "reference"):
         return importlib.import_module(f"{__name__}.{name}")
     if name in _HOMES:
         module = importlib.import_module(f"{__name__}.{_HOMES[name]}")

@@ -125,6 +125,9 @@ class Graph:
         vars(other).update(vars(self))
         return other._hold(found)
 
+    def _may_be_signed(self) -> bool:
+        return self._followed is not None or self._snapshot.signed
+
     def _listed_edges(self) -> int:
         """How many weights may come beside this graph."""
         if self._followed or self._snapshot.weight is not None:
@@ -198,6 +201,7 @@ class Graph:
             graph = graph.weighted(graph.weight.clone())
         dtype = torch.float32 if graph.weight is None else arrays.wide(graph.weight.dtype)
         operator = Operator(graph, variant, dtype, None, lambda_max)
+        graph.edges.meet()
         return operator.hold() if modes.eager() else operator
 
     def __repr__(self) -> str:

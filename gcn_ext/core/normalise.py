@@ -62,10 +62,11 @@ def with_loops(
     fill = float(rule.fill)
     if not edges.loops:
         return weight, fill
-    weight = edges.ones(dtype) if weight is None else weight
-    links, given, has_loop = edges.separate(weight, last=rule.loops == "last")
-    if rule.loops == "drop":
+    values = edges.ones(dtype) if weight is None else weight
+    links = edges.without_loops(values)
+    if rule.loops == "drop" or (rule.loops == "last" and weight is None and fill == 1):
         return links, fill
+    given, has_loop = edges.loop_weights(values, last=rule.loops == "last")
     return links, given + fill if rule.loops == "keep" else where(has_loop, given, fill)
 
 

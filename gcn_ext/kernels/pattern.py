@@ -94,13 +94,17 @@ class Pattern:
             )
         return arrays.column(is_loop, weight)
 
-    def separate(self, weight: Array, last: bool) -> tuple[Array, Array, Array]:
-        """`weight` with zeros at the self-loops, each node's loop weight, and who has a loop."""
-        is_loop = self.self_loops(weight, False)
-        counted = self.self_loops(weight, True) if last else is_loop
-        own = self.total("in", arrays.where(counted, weight, 0))
-        has_loop = self.total("in", arrays.where(is_loop, 1, 0)) if self.zeros_count else own
-        return arrays.where(is_loop, 0, weight), own, has_loop != 0
+    def without_loops(self, weight: Array) -> Array:
+        """`weight` with zeros at the self-loops."""
+        return arrays.where(self.self_loops(weight, False), 0, weight)
+
+    def loop_weights(self, weight: Array, last: bool) -> tuple[Array, Array]:
+        """The weight of each node's self-loops, or of its `last`, and whether it has one."""
+        is_loop = self.self_loops(weight, last)
+        own = self.total("in", arrays.where(is_loop, weight, 0))
+        return own, (
+            self.total("in", arrays.where(is_loop, 1, 0)) if self.zeros_count else own
+        ) != 0
 
     def entries(self, diagonal: bool) -> tuple[Array, Array]:
         """The rows and columns of a matrix with these edges, then its diagonal if it has one."""
@@ -122,6 +126,9 @@ class Pattern:
     def peak(self, values: Tensor, owner: Tensor, num_graphs: int) -> Tensor:
         """The largest of 0 and the nodes' `values` in each graph."""
         return arrays.max_by(owner, values, num_graphs, 0)
+
+    def meet(self) -> None:
+        """Raise if another process has met bad input."""
 
     def fail(self, error: Exception) -> None:
         """Tell the other processes that this one has met bad input."""
@@ -154,10 +161,12 @@ class Complete(Pattern):
     def at_src(self, values: Tensor) -> Tensor:
         return values.mT
 
-    def separate(self, weight: Tensor, last: bool) -> tuple[Tensor, Tensor, Tensor]:
-        own = weight.diagonal(0, -2, -1)
-        links = weight.diagonal_scatter(torch.zeros_like(own), 0, -2, -1)
-        return links, own.unsqueeze(-1), own.unsqueeze(-1) != 0
+    def without_loops(self, weight: Tensor) -> Tensor:
+        return weight.diagonal_scatter(weight.new_zeros(weight.shape[:-1]), 0, -2, -1)
+
+    def loop_weights(self, weight: Tensor, last: bool) -> tuple[Tensor, Tensor]:
+        own = weight.diagonal(0, -2, -1).unsqueeze(-1)
+        return own, own != 0
 
     def listed(self, weight: Tensor) -> tuple[Pattern, Tensor]:
         """The same graph as a list of edges. A learnable matrix lists its zeros too."""

@@ -43,7 +43,8 @@ class Snapshot:
         signed: bool = False,
     ) -> None:
         self.edges, self.weight, self.batch, self.checked = edges, weight, batch, checked
-        self.signed = signed  # whether some weight may be negative or past float32's range
+        # Whether some weight, in any process, may be negative or past float32's range.
+        self.signed = signed or (not edges.local and weight is not None)
         self.memo: dict[Any, Any] | None = {} if checked else None
         self.earlier: list[Any] = []  # the cache's keys for these edges with other weights
 
@@ -343,6 +344,8 @@ def read_sparse(matrix: Tensor, name: str) -> tuple[tuple[Tensor, ...], Form, Te
     if matrix.layout == torch.sparse_csc:
         return (matrix.ccol_indices(), matrix.row_indices()), "csc", matrix.values()
     if matrix.is_coalesced() or matrix.requires_grad or not hasattr(matrix, "_indices"):
+        if not matrix.is_coalesced() and modes.capturing(matrix):
+            modes.refuse_recording(matrix, f"Coalescing `{name}`", "Call `coalesce()` beforehand.")
         matrix = matrix.coalesce()
         return (matrix.indices(),), "dst_src", matrix.values()
     # Duplicates add up anyway, and coalescing would make a new graph at every call.

@@ -38,12 +38,12 @@ class Chebyshev(Layer):
     def _coefficients(self) -> Tensor:
         return torch.stack(list(self._weights_and_bias()[0])).mT
 
-    def _lambda(self, given: Any, convention: str, weighted: bool) -> Any:
+    def _lambda(self, given: Any, convention: str, signed: bool) -> Any:
         """λ as an operator takes it. Only a float is the same for all graphs of a batch."""
         value = read_lambda(self.lambda_max if given is None else given)
         if value is not None:
             return value
-        return 2.0 if is_two(CONVENTIONS[convention], weighted) else "default"
+        return 2.0 if is_two(CONVENTIONS[convention], signed) else "default"
 
 
 class ChebIIBase(Chebyshev):

@@ -21,7 +21,7 @@ from gcn_ext.nn.layer import Activation, Initializer
 class _Spectral(Chebyshev, DGLLayer):
     def _laplacian(self, x: Tensor, graph: Any, weight: Any, lambda_max: Any) -> Operator:
         """This layer's L̃, on the caller's graph over `x`."""
-        lambda_max = self._lambda(lambda_max, self._variant_or("dgl cheb"), weighted=True)
+        lambda_max = self._lambda(lambda_max, self._variant_or("dgl cheb"), signed=True)
         given = read_graph(graph, weight, x, batched=not isinstance(lambda_max, float))
         if isinstance(lambda_max, (tuple, Tensor)) and given.batch is not None:
             found = len(lambda_max) if isinstance(lambda_max, tuple) else lambda_max.numel()

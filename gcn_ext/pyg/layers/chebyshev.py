@@ -9,6 +9,7 @@ from torch import Tensor
 from gcn_ext import checks
 from gcn_ext.core import filters
 from gcn_ext.core.conventions import CONVENTIONS
+from gcn_ext.core.graph import Graph
 from gcn_ext.core.operator import Operator
 from gcn_ext.core.spectrum import LambdaMax, read_lambda
 from gcn_ext.kernels import forms
@@ -30,8 +31,8 @@ class _Spectral(Chebyshev, Passing):
     ) -> Operator:
         """This layer's L̃, on the caller's graph over `x`."""
         convention = self._variant_or(convention)
-        weighted = weight is not None or not isinstance(graph, Tensor) or bool(forms.origin(graph))
-        lambda_max = self._lambda(lambda_max, convention, weighted)
+        signed = graph._may_be_signed() if isinstance(graph, Graph) else forms.origin(graph)
+        lambda_max = self._lambda(lambda_max, convention, weight is not None or bool(signed))
         if batch is not None and isinstance(lambda_max, float):
             batch, _ = None, checks.batch(batch, x.shape[-2], x.device)
         graph, origin = read_graph(graph, weight, x, batch, self.flow != "source_to_target")
