@@ -13,6 +13,7 @@ import gcn_ext
 from gcn_ext import measure
 from gcn_ext.kernels import buffers, large
 from gcn_ext.kernels import linear as dense
+from gcn_ext.nn import FeatureDropout
 
 HALVES = [torch.float16, torch.bfloat16]
 
@@ -345,3 +346,37 @@ def test_a_warm_call_on_the_gpus_backend_reads_back_one_flag(adapter, weights, c
     called = [event.name for event in profile.function_events]
     assert called.count("aten::_local_scalar_dense") == 1
     assert not {"aten::equal", "aten::nonzero", "aten::sort", "aten::_unique2"} & set(called)
+
+
+def bag_of_words(dtype=torch.float32):
+    """Large enough to be searched for its non-zeros, and of a size that eight does not divide."""
+    x = (torch.rand(611, 433) < 0.01).to(dtype) * torch.randn(611, 433, dtype=dtype)
+    x[-1, -1] = 3
+    return x
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("k", [0, 3])
+def test_features_that_are_mostly_zeros(adapter, dtype, k):
+    adapter, x, graph = adapter._replace(device="cpu"), bag_of_words(dtype), random_graph(611, 2000)
+    layer = (
+        adapter.cheb(433, 24, k, dtype, variant="laplacian_sym")
+        if k
+        else adapter.gcn(433, 24, dtype, variant="sym")
+    )
+    with torch.inference_mode(), torch.autograd.profiler.profile() as profile:
+        first = [adapter(layer, x, *graph[1:]) for _ in range(3)]
+    assert "aten::linear" not in [event.name for event in profile.function_events]
+    assert all(torch.equal(out, adapter(layer, x, *graph[1:])) for out in first)
+    for change in lambda: x.numpy().put(5, 7), lambda: x.data[1::2].fill_(1), x.requires_grad_:
+        change()
+        out, wanted = adapter(layer, x, *graph[1:]), expected(layer, x, *graph[1:])
+        same_function(out, wanted, [x, *layer.parameters()], 1e-5)
+
+
+def test_input_dropout_on_features_that_are_mostly_zeros():
+    x, dropout = bag_of_words(), FeatureDropout(0.75)
+    for out in dropout(x), dropout(x), dropout(x):
+        kept = out != 0
+        close(out[kept], 4 * x[kept], 1e-6)
+        assert kept.sum() / x.count_nonzero() == pytest.approx(0.25, abs=0.03)

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from gcn_ext import modes
-from gcn_ext.kernels import large, routes, samples, snapshot
-from gcn_ext.kernels.arrays import wide
+from gcn_ext.kernels import features, large, routes, samples
 from gcn_ext.kernels.matrix import Matrix
 from gcn_ext.kernels.snapshot import PLAIN
 
@@ -28,13 +27,16 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     if bias is not None and bias.dtype != weight.dtype:
         bias = bias.to(weight.dtype)
     if x.layout != torch.strided:
-        out = _sparse_linear(x, weight)
-        return out if bias is None else out + bias
+        if modes.eager() and not x.is_meta:
+            return _by_entries(*features.of_sparse(x), weight, bias)
+        x = x.to_dense()
     if x.ndim > 2 and not x.is_contiguous() and modes.eager():
         return samples.in_order(x, [], lambda h: linear(h.contiguous(), weight, bias))
     if not modes.eager() or (size := x.numel()) * weight.shape[0] < 2**17:
         return F.linear(x, weight, bias)
     if x.is_cpu and x.itemsize > 2 and type(x) in PLAIN and type(weight) in PLAIN:
+        if x.size(-1) >= 64 and (matrix := features.of_dense(x, _worth_listing(len(weight)))):
+            return _by_entries(matrix, True, weight, bias)
         is_large = size * weight.size(0) >= _LARGE_FROM and modes.autocast_dtype(x) is None
         if size >= _COPY_FROM * x.size(-1) and not (is_large and large.convolves(x, weight)):
             weight = _long_rows(weight)
@@ -124,13 +126,17 @@ def _transposed(weight: Tensor) -> Tensor:
     return contiguous_grad(weight).T.contiguous()
 
 
-def _sparse_linear(x: Tensor, weight: Tensor) -> Tensor:
+def _by_entries(x: Matrix, checked: bool, weight: Tensor, bias: Tensor | None) -> Tensor:
     """Sparse features are a graph from features to nodes, so they use a graph's kernel."""
-    if not modes.eager() or x.is_meta:
-        return F.linear(x.to_dense(), weight)
-    ids, form, values = snapshot.read_sparse(x, "x")
-    graph = snapshot.read(ids, form, (x.size(1), x.size(0)), "bipartite", name="x")
-    dtype = wide(x.dtype)
-    columns = _transposed(weight) if weight.stride() == (x.size(1), 1) else weight.T
-    matrix = Matrix(graph.edges.tensors(), dtype, values.to(dtype))
-    return routes.multiply(columns.to(dtype), matrix, False, None, graph.checked)
+    columns = _transposed(weight) if weight.stride() == (weight.size(1), 1) else weight.T
+    out = routes.multiply(columns.to(x.dtype), x, False, None, checked)
+    return combine(out, 1.0, [(1.0, bias)])
+
+
+def _worth_listing(outputs: int) -> float:
+    """The share of non-zero features below which finding them beats a dense product.
+
+    In nanoseconds, a multiplication costs 0.026 in training, looking at a feature 0.1, and one that
+    is not zero 15, plus 0.1 for each output.
+    """
+    return min((0.026 * outputs - 0.1) / (15 + 0.1 * outputs), 0.1)

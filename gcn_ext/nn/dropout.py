@@ -4,11 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gcn_ext import checks
+from gcn_ext import checks, modes
+from gcn_ext.kernels import features
+from gcn_ext.kernels.call import entry
 
 
 class FeatureDropout(nn.Dropout):
-    """Dropout that also takes sparse features, and keeps their indices for the cache to find."""
+    """Dropout that also takes sparse features, and draws only for those that are not zero."""
 
     def forward(self, input: Tensor) -> Tensor:
         x = input
@@ -17,7 +19,7 @@ class FeatureDropout(nn.Dropout):
         if not isinstance(x, Tensor) or not x.is_floating_point() or x.layout != torch.strided:
             checks.features("x", x)
         if x.layout == torch.strided:
-            return F.dropout(x, self.p)
+            return _dense_dropout(x, self.p)
         options = {"size": x.shape, "device": x.device, "check_invariants": False}
         if x.layout == torch.sparse_coo:
             x = x.coalesce()
@@ -26,3 +28,11 @@ class FeatureDropout(nn.Dropout):
         x = x.to_sparse_csr()
         parts = x.crow_indices(), x.col_indices(), F.dropout(x.values(), self.p)
         return torch.sparse_csr_tensor(*parts, **options)  # type: ignore[arg-type]
+
+
+@entry
+def _dense_dropout(x: Tensor, p: float) -> Tensor:
+    if not modes.eager() or (matrix := features.of_dense(x, 0.1)) is None:
+        return F.dropout(x, p)
+    places = matrix.edges.dst.long() * x.size(1) + matrix.edges.src
+    return x.new_zeros(x.numel()).index_put_((places,), F.dropout(matrix.values, p)).view_as(x)
