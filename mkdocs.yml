@@ -6,11 +6,16 @@ nav:
   - Start: index.md
   - Moving from the built-ins: migrating.md
   - Variants: variants.md
+  - GCN's relatives: relatives.md
+  - Your own layer: graphs.md
   - Chebyshev filters and λ: chebyshev.md
+  - Polynomial filters: filters.md
+  - Dense and per-sample graphs: dense.md
   - Models and coarsening: models.md
   - Training options: training.md
   - Sampling and several machines: scaling.md
   - torch's tools and versions: compatibility.md
+  - On a GPU: gpu.md
   - Examples: examples.md
   - Performance: performance.md
   - API: api.md
@@ -36,6 +41,6 @@ plugins:
             heading_level: 3
             merge_init_into_class: true
             separate_signature: true
-            inherited_members: [forward, predict_proba, __init__]
+            inherited_members: [forward, predict_proba, response, __init__]
             filters: ["!^_[^_]", "!^__(repr|str)__", "!^message$", "!extra_repr"]
             docstring_section_style: list

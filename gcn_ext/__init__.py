@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from gcn_ext.kernels.backend import use_kernel
     from gcn_ext.kernels.cache import clear_cache
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Graph",
     "Operator",
