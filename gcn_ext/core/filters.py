@@ -15,7 +15,7 @@ from gcn_ext.core.conventions import BASES, Basis
 from gcn_ext.core.operator import Operator
 from gcn_ext.kernels import polynomial as one_node
 from gcn_ext.kernels.costs import transform_first
-from gcn_ext.kernels.linear import Weight, combine, linear, mix, mix_each, transform_each
+from gcn_ext.kernels.linear import Weight, blend, combine, linear, mix, mix_each, transform_each
 
 MONOMIAL, CHEBYSHEV = BASES["monomial"], BASES["chebyshev"]
 Bias = Tensor | None
@@ -111,16 +111,11 @@ def gcn2(
     M: Operator, x: Tensor, x_0: Tensor, alpha: Any, beta: Any, w: Tensor, w_0: Bias, bias: Bias
 ) -> Tensor:
     """((1 - α) M X + α X₀) ((1 - β) I + β W) + b. With `w_0`, X₀ has that weight of its own."""
-
-    def blend(h: Tensor, weight: Tensor, bias: Bias) -> Tensor:
-        if not isinstance(beta, float) or h.size(-2) < 2 * len(weight) or weight.itemsize < 4:
-            return combine(mix(h, weight.T), beta, [(1 - beta, h), (1.0, bias)])
-        identity = torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
-        return mix(h, identity.lerp(weight, beta).T, bias)
-
     if w_0 is None:
-        return blend(M.step(x, 1 - alpha, (alpha, x_0)), w, bias)
-    return combine(blend(M.step(x, 1 - alpha), w, bias), 1.0, [(alpha, blend(x_0, w_0, None))])
+        return blend(M.step(x, 1 - alpha, (alpha, x_0)), w, beta, bias)
+    return combine(
+        blend(M.step(x, 1 - alpha), w, beta, bias), 1.0, [(alpha, blend(x_0, w_0, beta))]
+    )
 
 
 def mixhop(

@@ -20,11 +20,11 @@ class ArgumentError(ValueError, dgl.DGLError):
 class DGLLayer(Layer):
     _allow_zero_in_degree = True
 
-    def _inward(self, x: Any) -> Tensor:
+    def _inward(self, x: Any, name: str = "feat") -> Tensor:
         if isinstance(x, Tensor) and not (x.is_floating_point() or x.is_complex()):
             dtypes = (parameter.dtype for parameter in self.parameters())
             x = x.to(next(dtypes, torch.get_default_dtype()))  # such as one-hot codes
-        checks.features("feat", x)
+        checks.features(name, x)
         return x if x.ndim == 2 else x.movedim(0, -2)
 
     def _outward(self, out: Tensor, x: Tensor, activation: Activation = None) -> Tensor:

@@ -55,6 +55,15 @@ def mix(sums: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
         return linear(sums, weight.to(sums.dtype), bias)
 
 
+def blend(sums: Tensor, weight: Tensor, beta: Any, bias: Tensor | None = None) -> Tensor:
+    """`sums @ ((1 - beta) I + beta weight) + bias`. Many rows repay making that matrix."""
+    few = not modes.traced() and sums.size(-2) < 2 * len(weight)
+    if few or not isinstance(beta, float) or weight.itemsize < 4:
+        return combine(mix(sums, weight.T), beta, [(1 - beta, sums), (1.0, bias)])
+    identity = torch.eye(len(weight), dtype=weight.dtype, device=weight.device)
+    return mix(sums, identity.lerp(weight, beta).T, bias)
+
+
 def transform_each(x: Tensor, weights: Sequence[Any]) -> Sequence[Tensor]:
     """`linear(x, weight)` for each of `weights`, which reads `x` once."""
     return linear(x, torch.cat(list(weights))).chunk(len(weights), -1)

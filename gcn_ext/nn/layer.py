@@ -1,6 +1,5 @@
 """What every layer has: its options, its place beside a built-in, and its way to an operator."""
 
-import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -110,7 +109,7 @@ class Layer(torch.nn.Module):
         if self.bias_initializer is not None and bias is not None and with_bias:
             self.bias_initializer(bias)
 
-    def _inward(self, x: Any) -> Tensor:
+    def _inward(self, x: Any, name: str = "x") -> Tensor:
         """The caller's features, checked, as [..., N, F]."""
         raise NotImplementedError
 
@@ -140,49 +139,3 @@ def plain_weight(module: Any, types: tuple[type, ...]) -> Tensor | None:
         return None
     weight = modes.member(module, "weight")
     return weight if type(weight) in PLAIN else None
-
-
-def number(value: Any) -> Any:
-    """An option such as `alpha` as a float, unless it has been made a tensor."""
-    return value if isinstance(value, Tensor) else float(value)
-
-
-class Relative(Layer):
-    """A drop-in whose constructor is its built-in's, with the keyword `variant`."""
-
-    def __init__(self, *args: Any, variant: str | None = None, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        for name in "K", "_k":
-            if hasattr(self, name):
-                setattr(self, name, checks.count(name.lstrip("_"), getattr(self, name), least=0))
-        self._set_variant(variant)
-
-    def __init_subclass__(cls, **kwargs: Any) -> None:
-        super().__init_subclass__(**kwargs)
-        if "_replaces" not in vars(cls):
-            return
-
-        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-            super(cls, self).__init__(*args, **kwargs)
-
-        # Tools such as PyG's resolvers read the names of a constructor's arguments.
-        theirs = list(inspect.signature(cls._replaces.__init__).parameters.values())
-        ours = inspect.signature(Relative.__init__).parameters["variant"]
-        ordered = sorted([*theirs, ours], key=lambda parameter: parameter.kind)
-        __init__.__signature__ = inspect.Signature(ordered)  # type: ignore[attr-defined]
-        cls.__init__ = __init__  # type: ignore[method-assign]
-
-    @staticmethod
-    def _keeps_features(cached: bool) -> str | None:
-        return "`cached=True` keeps propagated features, which ours does not" if cached else None
-
-    def _initial(self, name: str, x_0: Any, M: Any, weight: Tensor) -> Tensor:
-        """GCNII's initial features, for the nodes that `M` gives rows for."""
-        checks.features(name, x_0)
-        x_0, rows = self._inward(x_0).to_dense(), M.shape[-2]
-        checks.fits(name, x_0, weight, len(weight))
-        if x_0.size(-2) > rows:
-            return x_0.narrow(-2, 0, rows)
-        if x_0.size(-2) != 1:
-            checks.rows(name, x_0, rows)
-        return x_0

@@ -21,6 +21,8 @@ from gcn_ext.pyg.graph import read_graph
 from gcn_ext.pyg.messages import Messages
 
 _LINEAR = (Linear, torch.nn.Linear)
+_AGGREGATE, _UPDATE = MessagePassing.aggregate, MessagePassing.update
+_PROPAGATE = MessagePassing.propagate
 _FUSED = ("add", "sum", "mean", "min", "max")
 
 
@@ -94,8 +96,8 @@ class Passing(Layer, MessagePassing):
         """Whether the caller set `add_self_loops` to other than its default."""
         return not getattr(self, "add_self_loops", True)
 
-    def _inward(self, x: Any) -> Tensor:
-        checks.features("x", x)
+    def _inward(self, x: Any, name: str = "x") -> Tensor:
+        checks.features(name, x)
         dim, count = self.node_dim, x.ndim
         if dim == -2:
             return x
@@ -190,15 +192,16 @@ class Passing(Layer, MessagePassing):
                 or self._aggregate_forward_pre_hooks
                 or self._aggregate_forward_hooks
                 or cls.message is not cls._stock_message
-                or cls.aggregate is not MessagePassing.aggregate
-                or cls.update is not MessagePassing.update
-                or cls.propagate is not MessagePassing.propagate
+                or cls.aggregate is not _AGGREGATE
+                or cls.update is not _UPDATE
+                or cls.propagate is not _PROPAGATE
                 or "message" in own
                 or "aggregate" in own
                 or "update" in own
                 or ("propagate" in own and not _is_stock(self.propagate))
                 or type(aggregation) is not SumAggregation
                 or modes.hooked(aggregation)
+                or "reduce" in aggregation.__dict__
             ):
                 return "messages"
             if (

@@ -12,7 +12,7 @@ from gcn_ext.dgl.graph import read_graph
 from gcn_ext.dgl.layer import DGLLayer
 from gcn_ext.kernels.call import entry
 from gcn_ext.kernels.linear import mix
-from gcn_ext.nn.layer import Relative, number
+from gcn_ext.nn.relative import Relative, number
 
 
 class _Relative(Relative, DGLLayer):

@@ -5,12 +5,12 @@ from typing import Any
 import torch.nn.functional as F
 import torch_geometric.nn as builtin
 from torch import Tensor
-from torch.nn.parameter import is_lazy
+from torch.nn.parameter import UninitializedParameter
 
 from gcn_ext import checks
 from gcn_ext.core import filters
 from gcn_ext.kernels.call import entry
-from gcn_ext.nn.layer import Relative, number
+from gcn_ext.nn.relative import Relative, number
 from gcn_ext.pyg.layer import Passing
 
 
@@ -123,7 +123,7 @@ class ARMAConv(_Relative, builtin.ARMAConv):
     def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
         x = self._inward(x).to_dense()
         M, bias = self._operator(x, edge_index, edge_weight), self.bias
-        if is_lazy(self.init_weight):
+        if isinstance(self.init_weight, UninitializedParameter):
             self.initialize_parameters(self, (x,))
         checks.fits("x", x, self.init_weight, self.init_weight.size(1))
         layers = []
