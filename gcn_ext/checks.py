@@ -72,13 +72,17 @@ def device(name: str, value: Tensor, wanted: torch.device) -> None:
         )
 
 
-def features(name: str, x: Any, dim: int | None = None) -> None:
-    """`x` must be floating-point, and either dense [..., F] or a sparse matrix."""
+def floating(name: str, x: Any) -> None:
     if not isinstance(x, Tensor) or x.dtype not in FLOATS:
         raise TypeError(
             f"`{name}` must be a floating-point tensor, but got {describe(x)}. "
             f"Convert it with `torch.as_tensor({name}).float()`."
         )
+
+
+def features(name: str, x: Any, dim: int | None = None) -> None:
+    """`x` must be floating-point, and either dense [..., F] or a sparse matrix."""
+    floating(name, x)
     if x.ndim < 2:
         raise ValueError(
             f"`{name}` needs a node and a feature dimension, but got {describe(x)}. "
@@ -136,7 +140,8 @@ def graph_fix(value: Any, name: str) -> str | None:
     if integers and len(shape) == 3 and shape[1] == 2:
         return (
             f"For a graph per sample over N nodes, pass `gcn_ext.Graph.from_matrix(torch.stack("
-            f"[gcn_ext.Graph(e, num_nodes=N).operator('sum').to_dense() for e in {name}]))`. If "
+            f"[gcn_ext.Graph(e, num_nodes=N).operator('sum').to_dense() for e in {name}]))`, "
+            "giving each of those graphs its sample's weights if there are any. If "
             f"all samples have the same edges, `gcn_ext.Graph({name}[0], num_nodes=N)` is enough."
         )
     sparse = hasattr(value, "tocoo") or getattr(value, "layout", None) in _SPARSE
@@ -151,14 +156,19 @@ def _ids_fix(value: Any) -> str:
     shape = tuple(getattr(value, "shape", ()))
     if len(shape) == 2 and shape[1] == 2:
         return "If it lists one edge per row, pass `torch.as_tensor(edge_index).long().T`."
+    if len(shape) == 2 and shape[0] != 2:
+        return "For a matrix A[dst, src], pass `torch.as_tensor(edge_index).to_sparse()`."
+    if isinstance(value, (tuple, list)):  # it may be a matrix, whose fractions must survive
+        return "Convert it with `torch.as_tensor(edge_index)`."
     return "Convert node ids with `torch.as_tensor(edge_index).long()`."
 
 
 def numbers(name: str, value: Any, unit: str, on: torch.device) -> None:
     if not isinstance(value, Tensor) or value.layout != torch.strided or value.is_complex():
+        fix = f"{name}.to_dense()" if isinstance(value, Tensor) else f"torch.as_tensor({name})"
         raise TypeError(
             f"`{name}` must be a dense tensor of real numbers, one per {unit}, but got "
-            f"{describe(value)}. Convert it with `torch.as_tensor({name})`."
+            f"{describe(value)}. Convert it with `{fix}`."
         )
     device(name, value, on)
 
@@ -286,8 +296,8 @@ def degrees(degree: Tensor) -> None:
         node = where[0 if degree.ndim == 1 else -2]
         raise ValueError(
             f"`edge_weight` (or `degree`) gives node {node} a negative degree, "
-            f"{degree[tuple(where)].item():g}, which has no square root. Pass `edge_weight.abs()`, "
-            "or use a variant without symmetric normalisation."
+            f"{degree[tuple(where)].item():g}, which has no square root. Pass `edge_weight.abs()` "
+            "(for a dense graph, its absolute values), or use a variant without symmetric normalisation."
         )
 
 

@@ -65,6 +65,9 @@ class Report:
     __repr__ = __str__
 
 
+Report.__module__ = "gcn_ext"
+
+
 def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     """Run `model(*args, **kwargs)` as it is and converted with `force=True`, and report on both.
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -148,16 +147,16 @@ class _Shard(Pattern):
         plan = self.plan._replace(rows=self.plan.rows.to(src.device))
         return _Shard(src, dst, self.num_dst, self.loops, plan)
 
-    def spread(self, values: Tensor) -> Tensor:
-        return self._along_nodes(values, False)
+    def spread(self, values: Tensor, watched: bool = False) -> Tensor:
+        return self._along_nodes(values, False, watched)
 
     def gather(self, values: Tensor) -> Tensor:
         return self._along_nodes(values, True)
 
-    def _along_nodes(self, values: Tensor, back: bool) -> Tensor:
+    def _along_nodes(self, values: Tensor, back: bool, watched: bool = False) -> Tensor:
         modes.refuse_recording(values, "A shard", "Record the model on a whole graph instead.")
         axis = arrays.axis(values)
-        return _Exchange.apply(values.movedim(axis, 0), self, back).movedim(0, axis)
+        return _Exchange.apply(values.movedim(axis, 0), self, back, watched).movedim(0, axis)
 
     def peak(self, values: Tensor, owner: Tensor, num_graphs: int) -> Tensor:
         self.meet()
@@ -181,8 +180,8 @@ class _Shard(Pattern):
         elif highest != -lowest:
             raise _announced(
                 ValueError(
-                    "The ranks disagree on the width, batch or dtype of `x`, or on which call "
-                    "comes next. Make the same calls on a shard on every rank."
+                    "The ranks disagree on the width, batch or dtype of `x`, on hooks, or on which "
+                    "call comes next. Make the same calls on a shard on every rank."
                 )
             )
 
@@ -196,9 +195,9 @@ class _Exchange(torch.autograd.Function):
     """Append the boundary's rows to a rank's own, or `back`, add them to those of their owners."""
 
     @staticmethod
-    def forward(rows: Tensor, edges: _Shard, back: bool) -> Tensor:
+    def forward(rows: Tensor, edges: _Shard, back: bool, watched: bool) -> Tensor:
         (ids, sent, received, group), size = edges.plan, edges.num_dst
-        edges.meet(1 + back + 2 * rows.itemsize + 32 * math.prod(rows.shape[1:]))
+        edges.meet(1 + hash((back, watched, rows.itemsize, *rows.shape[1:])) % 2**62)
         if back:
             returned = rows.new_empty(len(ids), *rows.shape[1:])
             dist.all_to_all_single(returned, rows[size:].contiguous(), sent, received, group)
@@ -214,8 +213,8 @@ class _Exchange(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        _, (edges, back) = ctx.saved_tensors, modes.last_use(ctx, "call")
-        return _Exchange.apply(grad, edges, not back), None, None
+        _, (edges, back, watched) = ctx.saved_tensors, modes.last_use(ctx, "call")
+        return _Exchange.apply(grad, edges, not back, watched), None, None, None
 
 
 class _Total(torch.autograd.Function):

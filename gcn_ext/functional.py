@@ -50,7 +50,9 @@ def polynomial(
     return out.to(x.dtype).contiguous()
 
 
-def _coefficients(given: Any, x: Tensor) -> Tensor:
+def _coefficients(given: Any, x: Tensor) -> Any:
+    if isinstance(given, (list, tuple)) and given and all(type(c) in (int, float) for c in given):
+        return [float(c) for c in given]  # copying them to a GPU would make the host wait
     dtype = arrays.wide(x.dtype)
     if not isinstance(given, Tensor):
         try:
@@ -76,6 +78,8 @@ def _coefficients(given: Any, x: Tensor) -> Tensor:
             f"`coefficients` must be real, in shape [K] or [K, {x.size(-1)}] with K of 1 or more, "
             f"but got {checks.describe(given)}."
         )
+    if given.device != x.device:
+        modes.refuse_capture(x, "Copying `coefficients` to the GPU", "Move them beforehand.")
     return given.to(dtype).to(x.device)
 
 
@@ -123,7 +127,7 @@ def chebyshev_coefficients(
 
 
 def lambda_max(
-    edge_index: Tensor,
+    edge_index: Tensor | Graph,
     edge_weight: Tensor | None = None,
     *,
     num_nodes: int | None = None,
@@ -133,7 +137,7 @@ def lambda_max(
     """The spectral radius of a graph's Laplacian, to a relative 1e-4, or a `ValueError`.
 
     Args:
-        edge_index: Sources and destinations, [2, E]. From DGL, `torch.stack(graph.edges())`.
+        edge_index: Sources and destinations, [2, E], or a `Graph` with its own weights and batch.
         edge_weight: [E], or [B, E] for each sample. The result has a first-order gradient in these.
         num_nodes: By default, the length of `batch`, or the largest id plus one.
         batch: The graph of each node.
@@ -150,11 +154,11 @@ def lambda_max(
     radius = _flat(
         solve(graph, VARIANTS[variant], laplacian, modes.outside_compiler(graph.num_graphs)())
     )
-    return radius[..., 0] if batch is None else radius
+    return radius[..., 0] if graph.batch is None else radius
 
 
 def degree(
-    edge_index: Tensor,
+    edge_index: Tensor | Graph,
     edge_weight: Tensor | None = None,
     *,
     num_nodes: int | None = None,
@@ -163,7 +167,7 @@ def degree(
     """Each node's degree, for the `degree=` of a layer that runs on samples of this graph.
 
     Args:
-        edge_index: Sources and destinations, [2, E]. From DGL, `torch.stack(graph.edges())`.
+        edge_index: Sources and destinations, [2, E], or a `Graph` with its own weights and batch.
         edge_weight: One weight per edge.
         num_nodes: By default, the largest id plus one.
         variant: The layer's variant.
@@ -179,7 +183,10 @@ def degree(
 
 
 def _read(edge_index: Any, weight: Any, num_nodes: Any, batch: Any) -> tuple[Snapshot, torch.dtype]:
-    graph = Graph(edge_index, weight, num_nodes=num_nodes, batch=batch)._now()
+    if isinstance(edge_index, Graph) and weight is None and batch is None:
+        weight = (graph := edge_index._now()).weight
+    else:
+        graph = Graph(edge_index, weight, num_nodes=num_nodes, batch=batch)._now()
     return graph, torch.float32 if weight is None else arrays.wide(weight.dtype)
 
 

@@ -32,6 +32,7 @@ _jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
 _functorch = _find("_C._are_functorch_transforms_active", lambda: True)
 _legacy_batched = _find("_C._functorch.is_legacy_batchedtensor", lambda _: True)
 _keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+_saving_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
 _dispatch_depth = _find("_C._len_torch_dispatch_stack", lambda: 1)
 _dispatch_mode = _find("_C._get_dispatch_mode", None)
 _TRACERS = [_find(f"_C._TorchDispatchModeKey.{name}", None) for name in ("PROXY", "FAKE")]
@@ -92,6 +93,11 @@ def recording() -> bool:
     return torch.is_grad_enabled() and (compiling() or not torch.is_inference_mode_enabled())
 
 
+def saving_hooked() -> bool:
+    """Whether saved tensors pass through hooks, as under activation checkpointing."""
+    return _saving_hooks(False) is not None
+
+
 def lasting() -> contextlib.AbstractContextManager[Any]:
     """Make tensors that a later call can use in any grad mode."""
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NOTHING
@@ -106,6 +112,10 @@ def refuse_recording(like: Tensor, what: str, fix: str) -> None:
     """Raise in a trace or a CUDA graph, which would keep this call's data as constants."""
     if traced():
         raise ValueError(f"{what} cannot be traced or exported. {fix}")
+    refuse_capture(like, what, fix)
+
+
+def refuse_capture(like: Tensor, what: str, fix: str) -> None:
     if capturing(like):
         raise ValueError(f"{what} cannot be captured in a CUDA graph. {fix}")
 

@@ -58,6 +58,7 @@ def series(M: Operator, x: Tensor, weights: Any, count: int, bias: Bias, basis: 
     joined = not isinstance(weights, (list, tuple))
     first = weights if joined else weights[0]
     if count == 1:
+        M.graph.edges.meet()  # no product will tell of another process's bad input
         return linear(x, first, bias)
     if transform_first(M, x, first, terms=count if joined else 1):
         parts = transform_each(x, weights.chunk(count, 1) if joined else weights)
@@ -68,6 +69,8 @@ def series(M: Operator, x: Tensor, weights: Any, count: int, bias: Bias, basis: 
 def polynomial(M: Operator, x: Tensor, coefficients: Any, basis: Basis = MONOMIAL) -> Tensor:
     """Σ_k c_k P_k(M) X."""
     x = x.to_dense()
+    if len(coefficients) == 1:
+        M.graph.edges.meet()
     if not M.commutes:
         parts = zip(coefficients, terms(M, x, len(coefficients), basis))
         return functools.reduce(torch.add, (c * term for c, term in parts))
@@ -113,9 +116,8 @@ def gcn2(
     """((1 - α) M X + α X₀) ((1 - β) I + β W) + b. With `w_0`, X₀ has that weight of its own."""
     if w_0 is None:
         return blend(M.step(x, 1 - alpha, (alpha, x_0)), w, beta, bias)
-    return combine(
-        blend(M.step(x, 1 - alpha), w, beta, bias), 1.0, [(alpha, blend(x_0, w_0, beta))]
-    )
+    initial = blend(x_0, w_0, beta)
+    return combine(blend(M.step(x, 1 - alpha), w, beta, bias), 1.0, [(alpha, initial)])
 
 
 def mixhop(

@@ -50,10 +50,11 @@ class Graph:
             num_nodes = batch.numel()
         if num_nodes is not None and modes.readable(edge_index):  # a traced size stays symbolic
             num_nodes = checks.count("num_nodes", num_nodes, least=0)
-        batch = (
-            checks.batch(batch, num_nodes or 0, edge_index.device) if batch is not None else None
-        )
+        batch = checks.batch(batch, num_nodes or 0, edge_index.device)
         weight = self._follow(edge_weight, "samples", edge_index.size(1), edge_index.device)
+        if not modes.eager():  # `read` will keep the very tensors that it is given
+            edge_index = edge_index.clone()
+            weight, batch = (t if t is None else t.clone() for t in (weight, batch))
         sizes = None if num_nodes is None else (num_nodes, num_nodes)
         self._hold(snapshot.read((edge_index,), "src_dst", sizes, "square", weight, batch))
 
@@ -106,14 +107,16 @@ class Graph:
         """L̃ = 2L/λ - I. `lambda_max` is a number, one per graph, `"exact"` or None."""
         checks.choice("variant", variant, LAPLACIANS)
         checks.square("Graph", self._edges.kind, "A scaled Laplacian")
-        value = read_lambda(lambda_max)
+        value = read_lambda(lambda_max, samples=True)
         value = value.clone() if isinstance(value, Tensor) else value
         return self._operator(variant, "default" if value is None else value)
 
     def to(self, device: torch.device | str | int) -> "Graph":
         """This graph on `device`. Learnable weights are still followed."""
+        if not isinstance(device, (torch.device, str, int)):
+            raise TypeError(f"`device` must name a device, but got {device}.")
         edges, graph = self._edges.tensors(), self._snapshot
-        if (src := edges.src.to(device)) is edges.src:
+        if (src := edges.src.to(device)).device == edges.src.device:
             return self
         other, weight = object.__new__(type(self)), graph.weight
         if weight is not None and src.device.type == "mps":
@@ -167,19 +170,12 @@ class Graph:
             source = source.to(ids.device)
             if reader == "matrix" and not isinstance(graph.edges, Complete):
                 graph = forms.read_matrix(source, "matrix", learnable=True)[0]
+            elif reader == "matrix":
+                weight = source.mT if view is not None and view[1] else source
             else:
-                weight = (
-                    source
-                    if reader == "matrix"
-                    else forms.WEIGHTS[reader](source, len(ids), ids.device)
-                )
+                weight = forms.WEIGHTS[reader](source, len(ids), ids.device)
         if view is not None:
             graph = self._view(graph, *view)
-            weight = (
-                weight.mT
-                if view[1] and isinstance(graph.edges, Complete) and weight is not None
-                else weight
-            )
         return snapshot.attach(graph, weight, batch)
 
     def _view(self, graph: Snapshot, kind: Kind, reverse: bool) -> Snapshot:
@@ -193,46 +189,31 @@ class Graph:
 
     def _operator(self, variant: str, lambda_max: Any) -> Operator:
         graph = self._now()
-        if (
-            self._followed
-            and graph.weight is not None
-            and (not graph.checked or graph.memo is None)
-        ):
+        if self._followed and graph.weight is not None and graph.memo is None:
             graph = graph.weighted(graph.weight.clone())
         dtype = torch.float32 if graph.weight is None else arrays.wide(graph.weight.dtype)
         operator = Operator(graph, variant, dtype, None, lambda_max)
         graph.edges.meet()
-        return operator.hold() if modes.eager() else operator
+        return operator._hold() if modes.eager() else operator
 
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Tensors and plain values alone, so that every later release can open it."""
-        graph, edges = self._snapshot, self._edges.tensors()
-        if not edges.local:
-            raise ValueError("A shard belongs to its process group. Store its edges instead.")
-        return {
-            "ids": None if isinstance(edges, Complete) else (edges.src, edges.dst),
-            "sizes": (edges.num_src, edges.num_dst),
-            "kind": edges.kind,
-            "weight": graph.weight,
-            "batch": graph.batch,
+        extras = {
             "batch_size": self._batch_size,
             "origin": self._origin,
             "followed": self._followed,
         }
+        return forms.stored(self._snapshot) | extras
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._origin, self._followed = state["origin"], state["followed"]
-        self._batch_size, weight = state["batch_size"], state["weight"]
-        if state["ids"] is not None:
-            ids, sizes, kind = state["ids"], state["sizes"], state["kind"]
-            self._hold(snapshot.read(ids, "src_dst", sizes, kind, weight, state["batch"]))
-        elif weight is not None:
-            self._hold(forms.read_matrix(weight, "matrix")[0])
-        else:
+        self._batch_size = state["batch_size"]
+        if state["ids"] is None and self._followed:
             self._hold(Snapshot(Complete(state["sizes"][0], self._followed[0].device)))
+        else:
+            self._hold(forms.restored(state))
 
 
 def _is_followed(weight: Any) -> bool:

@@ -81,13 +81,17 @@ def _per_node(L: Matrix, graph: Snapshot, rule: Convention, lambda_max: Any, che
 def _given(lambda_max: Any, L: Matrix, graph: Snapshot, size: int) -> Tensor:
     """The caller's numbers, as one for each graph."""
     ids = L.edges.src
-    if isinstance(lambda_max, tuple) and modes.capturing(ids):
-        modes.refuse_recording(ids, "A list as `lambda_max`", "Pass a tensor on the GPU.")
+    if getattr(lambda_max, "device", None) != ids.device:
+        modes.refuse_capture(ids, "Copying `lambda_max` to the GPU", "Pass a tensor that is there.")
     if isinstance(lambda_max, Tensor):
         value = lambda_max.flatten().to(L.dtype).to(ids.device)
     else:
         value = torch.tensor(lambda_max, dtype=L.dtype, device=ids.device)
     given, weight = value.size(0), L.values
+    if weight is not None and getattr(lambda_max, "shape", None) == (*weight.shape[:-2], size):
+        return value.view(*lambda_max.shape, 1) if weight.ndim > 1 else value
+    if isinstance(lambda_max, Tensor) and lambda_max.shape[1:] not in ((), (1,)):
+        raise _bad_lambda(checks.describe(lambda_max))
     if given == 1:
         return arrays.column(value.expand(size), weight)
     if graph.batch is None and weight is not None and weight.shape[:-2] == (given,):
@@ -101,15 +105,18 @@ def _given(lambda_max: Any, L: Matrix, graph: Snapshot, size: int) -> Tensor:
     return arrays.column(value, weight)
 
 
-def read_lambda(value: Any) -> LambdaMax:
-    """Check a caller's `lambda_max`. Return None, "exact", a float, a tuple or a tensor."""
+def read_lambda(value: Any, samples: bool = False) -> LambdaMax:
+    """Check a caller's `lambda_max`. Return None, "exact", a float, a tuple or a tensor.
+
+    With `samples`, a tensor may be [B, graphs].
+    """
     if value is None:
         return None
     if isinstance(value, str) and value == "exact":
         return "exact"
     if isinstance(value, Tensor):
         if value.layout == torch.strided and not value.is_complex() and value.dtype != torch.bool:
-            if value.numel() and (value.dim() < 2 or value.shape[1:] == (1,)):
+            if value.numel() and (value.shape[1:] in ((), (1,)) or (samples and value.ndim == 2)):
                 return value
     elif isinstance(value, (list, tuple)) and len(value):
         return tuple([_number(item, zero=True) for item in value])

@@ -59,8 +59,8 @@ class DGLLayer(Layer):
         ):
             raise ArgumentError(
                 "`graph` has nodes without in-edges, whose output would be the bias alone. "
-                "Pass `dgl.add_self_loop(graph)`, or construct the layer with "
-                "`variant='sym'` or `allow_zero_in_degree=True`."
+                "Construct the layer with `variant='sym'` or `allow_zero_in_degree=True`. For a "
+                "DGL graph without weights, you can also pass `dgl.add_self_loop(graph)`."
             )
         convention = self._variant_or(convention)
         return Operator(graph, convention, x.dtype, degree, lambda_max, kernel.backend)

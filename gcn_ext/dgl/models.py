@@ -20,6 +20,7 @@ class GCN(GCNBase):
 
     _layer = GraphConv
 
+    @entry
     def forward(
         self, graph: Any, feat: Tensor, eweight: Any = None, *, degree: Tensor | None = None
     ) -> Tensor:
@@ -57,6 +58,7 @@ class ChebNet(ChebNetBase):
     def _layer(a: int, b: int, K: int, activation: Any = None, **options: Any) -> ChebConv:
         return ChebConv(a, b, K, activation, **options)
 
+    @entry
     def forward(self, graph: Any, feat: Tensor, eweight: Tensor | None = None) -> Tensor:
         """Logits per node. See `ChebConv.forward`."""
         return self._run(feat, lambda _, conv, h: conv(graph, h, edge_weight=eweight))
@@ -67,6 +69,7 @@ class ChebNetII(ChebNetIIBase):
 
     _layer = ChebIIConv
 
+    @entry
     def forward(self, graph: Any, feat: Tensor, eweight: Tensor | None = None) -> Tensor:
         """Logits per node. See `ChebConv.forward`."""
         return self.filter(graph, self._transform("feat", feat), edge_weight=eweight)

@@ -19,6 +19,7 @@ from gcn_ext.kernels import arrays
 MAX_BYTES = 2**29
 MIN_ENTRIES = 16  # the newest stay whatever their size, or large graphs would never be reused
 _OVERHEAD = 4096  # bytes of Python objects in an entry
+_SMALL = 2**18  # bytes; less is quicker to keep than to measure
 
 # A record, a value, and references to the owners, which call back only while they are alive.
 Entry = tuple[Any, Any, list[weakref.ref[Any]]]
@@ -53,9 +54,10 @@ def store(key: Hashable, record: Any, value: Any, edges: int, owners: Iterable[o
 
 
 def trim(keys: list[Hashable], beside: object, limit: int) -> None:
-    """Drop the first of `keys`, bar one, until their entries and `beside` fit in `limit` bytes."""
+    """Drop the first of `keys` until their entries and `beside` fit in `limit` bytes."""
     keys[:] = [key for key in keys if key in _entries]
-    while len(keys) > 1 and nbytes([beside, *map(_entries.get, keys)], set()) > limit:
+    spared = 2 if limit < _SMALL else 0
+    while len(keys) > spared and nbytes([beside, *map(_entries.get, keys)], set()) > limit:
         for key in keys[:1]:
             _entries.pop(key, None)
         del keys[:1]

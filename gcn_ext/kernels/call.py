@@ -45,7 +45,7 @@ def _traceable(value: Any) -> bool:
     """Whether `torch.compile` can take this argument. If not, the call runs eagerly, and fused."""
     if isinstance(value, Tensor):
         return value.layout == torch.strided
-    if value is None or isinstance(value, (torch.nn.Module, int, float, str)):
+    if value is None or isinstance(value, (torch.nn.Module, int, float, str, type)):
         return True
     if isinstance(value, (tuple, list)):
         return all(_traceable(item) for item in value)

@@ -46,7 +46,8 @@ def propagate(
 ) -> Tensor:
     """The product with a constant operator, which is prepared once, outside the trace."""
     edges = graph.edges
-    name = lambda_max if isinstance(lambda_max, str) else None
+    name = "one" if isinstance(lambda_max, float) else None
+    name = lambda_max if isinstance(lambda_max, str) else name
     numbers = [lambda_max] if isinstance(lambda_max, float) else None
     numbers = list(lambda_max) if isinstance(lambda_max, tuple) else numbers
     per_graph = lambda_max if isinstance(lambda_max, Tensor) else None
@@ -99,9 +100,9 @@ def define(operator: Callable[..., Any], multiply: Callable[..., Tensor]) -> Non
                 return multiply(x, matrix, flipped, None, True).contiguous()
             graph = _held.get(_place((src, dst, weight, batch), kind, *sizes))
             graph = graph or snapshot.read((src, dst), "src_dst", tuple(sizes), kind, weight, batch)
-            lambda_max = (
-                per_graph if per_graph is not None else name or (numbers and tuple(numbers))
-            )
+            if numbers is not None:
+                name = numbers[0] if name == "one" else tuple(numbers)
+            lambda_max = name if per_graph is None else per_graph
             found = operator(graph, convention, x.dtype, degree, lambda_max)
             return (found.T if flipped else found).step(x).contiguous()
 
@@ -112,6 +113,8 @@ def define(operator: Callable[..., Any], multiply: Callable[..., Tensor]) -> Non
         "(Tensor x, Tensor src, Tensor dst, Tensor? weight, Tensor? batch, Tensor? degree,"
         " Tensor? per_graph, str convention, str? name, float[]? numbers, str kind,"
         " SymInt num_src, SymInt num_dst, bool flipped) -> Tensor",
+        # It keeps what it allocates, and finds graphs by their address.
+        tags=[torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else [],
     )
     torch.library.impl("gcn_ext::propagate", "default", run)
     torch.library.register_fake("gcn_ext::propagate", _shape)

@@ -74,7 +74,12 @@ def read_matrix(
     if values is not None:
         values = checks.vector(f"{name}.values()", values, ids[-1].size(-1), "edge", ids[0].device)
     kind = kind or ("square" if shape[0] == shape[1] else "bipartite")
-    graph = snapshot.read(ids, form, (shape[1], shape[0]), kind, values, batch, name)
+    try:
+        graph = snapshot.read(ids, form, (shape[1], shape[0]), kind, values, batch, name)
+    except ValueError:
+        if values is not None:
+            checks.finite(f"{name}.values()", values)
+        raise
     return graph, found or "edge_index"
 
 
@@ -91,7 +96,13 @@ def _read_dense(matrix: Any, name: str, learnable: bool) -> Snapshot:
         edges: Pattern = Complete(size, matrix.device)
         return snapshot.attach(Snapshot(edges, checked=snapshot.live(matrix)), matrix, None)
     on_device = backend.on_device(matrix)
-    key = "dense", matrix.data_ptr(), matrix.shape, matrix.dtype, on_device
+    key = (
+        "dense",
+        matrix.data_ptr(),
+        matrix.shape,
+        matrix.dtype,
+        on_device and snapshot.stream(matrix),
+    )
     record = None if on_device else cache.digest(matrix)
     if (entry := cache.find(key)) is not None:
         if torch.equal(entry[0], matrix) if on_device else entry[0] == record:
@@ -121,6 +132,8 @@ def dgl_ids(graph: Any) -> Ids:
         return entry[1]
     if not hasattr(graph, "canonical_etypes"):
         fix = checks.graph_fix(graph, "graph") or "Layers take the graph first, then the features."
+        if isinstance(graph, Tensor) and graph.shape[:1] == (2,) and not graph.is_floating_point():
+            fix = "For an `edge_index`, pass `gcn_ext.Graph(graph)`."
         fix = "Only `GCN` takes a list of blocks." if isinstance(graph, list) else fix
         raise TypeError(f"`graph` must be a DGLGraph, but got {checks.describe(graph)}. {fix}")
     if len(relations := graph.canonical_etypes) != 1:
@@ -166,6 +179,8 @@ def _places(ids: tuple[Tensor, ...]) -> list[object]:
 
 def dgl_batch(graph: Any, kind: Kind, num_nodes: int) -> tuple[Tensor | None, int]:
     """The graph of each node if `graph` is a batch of several, and their number."""
+    if getattr(graph, "_batch_num_nodes", True) is None:  # asking would copy a count to the GPU
+        return None, 1
     if kind != "square" or len(sizes := graph.batch_num_nodes()) == 1:
         return None, 1
     batch = torch.repeat_interleave(sizes, output_size=num_nodes)
@@ -175,3 +190,24 @@ def dgl_batch(graph: Any, kind: Kind, num_nodes: int) -> tuple[Tensor | None, in
         with modes.lasting():
             cache.store(key, None, batch := batch.clone(), 0, [sizes])
     return batch, len(sizes)
+
+
+def stored(graph: Snapshot) -> dict[str, Any]:
+    """`graph` as tensors and plain values alone, so that every later release can open it."""
+    edges = graph.edges.tensors()
+    if not edges.local:
+        raise ValueError("A shard belongs to its process group. Store its edges instead.")
+    return {
+        "ids": None if isinstance(edges, Complete) else (edges.src, edges.dst),
+        "sizes": (edges.num_src, edges.num_dst),
+        "kind": edges.kind,
+        "weight": graph.weight,
+        "batch": graph.batch,
+    }
+
+
+def restored(state: dict[str, Any]) -> Snapshot:
+    ids, weight = state["ids"], state["weight"]
+    if ids is None:
+        return _read_dense(weight, "matrix", weight.requires_grad)
+    return snapshot.read(ids, "src_dst", state["sizes"], state["kind"], weight, state["batch"])

@@ -101,7 +101,9 @@ def combine(out: Tensor, a: Any, terms: Any) -> Tensor:
             continue
         if out.itemsize < 4:
             out = out.float()
-        if not modes.eager():  # under vmap, `y` may have a batch dimension that `out` lacks
+        # Under vmap, `y` may have a dimension that `out` lacks. Writing to an empty view would cut
+        # it from the second backward pass, in which a process must keep up with the others.
+        if not modes.eager() or not out.numel():
             out = (out if a == 1 else a * out) + (y if isinstance(b, float) and b == 1 else b * y)
         elif not isinstance(b, float):
             out = (out if a == 1 else out.mul_(a)).addcmul_(b, y)
@@ -112,7 +114,7 @@ def combine(out: Tensor, a: Any, terms: Any) -> Tensor:
         else:
             out = out.mul_(a).add_(y, alpha=b)
         a = 1.0
-    return out if a == 1 else out.mul_(a)
+    return out if a == 1 else out.mul_(a) if out.numel() else out * a
 
 
 def contiguous_grad(tensor: Tensor) -> Tensor:

@@ -113,6 +113,7 @@ class Matrix:
             matrix = Matrix(edges, self.dtype, values, diagonal=diagonal)
         if self.diagonal is None or not edges.loops:
             return matrix, None
+        modes.refuse_capture(edges.src, "A hook or another `aggr`", "Run this layer eagerly.")
         places = (edges.src != edges.dst).nonzero().squeeze(1)
         links = edges.like(edges.src[places], edges.dst[places])
         links.loops = False

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gcn_ext import modes
-from gcn_ext.kernels import arrays
+from gcn_ext.kernels import arrays, backend
 from gcn_ext.kernels.arrays import Array
 
 # In a block, the destination nodes are the first of the source nodes.
@@ -65,7 +65,7 @@ class Pattern:
         if type(ends) is np.ndarray:
             return np.bincount(ends, minlength=size).astype(arrays.NUMPY_TYPES[dtype])
         if (counts := self.memo.get(side)) is None:
-            if ends.is_cpu and modes.eager():  # twice as fast as summing ones
+            if modes.eager() and not backend.on_device(ends):  # twice as fast as summing ones
                 counts = ends.bincount(minlength=size).int()
             else:
                 counts = arrays.sum_by(ends, torch.ones_like(ends), size)
@@ -103,7 +103,7 @@ class Pattern:
         is_loop = self.self_loops(weight, last)
         own = self.total("in", arrays.where(is_loop, weight, 0))
         return own, (
-            self.total("in", arrays.where(is_loop, 1, 0)) if self.zeros_count else own
+            self.total("in", arrays.where(is_loop, 1.0, 0.0)) if self.zeros_count else own
         ) != 0
 
     def entries(self, diagonal: bool) -> tuple[Array, Array]:
@@ -115,8 +115,11 @@ class Pattern:
 
     # The rest matters only where other processes own some of the sources.
 
-    def spread(self, values: Array) -> Array:
-        """Values for all sources, from those of the nodes that this process owns."""
+    def spread(self, values: Array, watched: bool = False) -> Array:
+        """Values for all sources, from those of the nodes that this process owns.
+
+        A filter whose messages are `watched` takes its steps in another order.
+        """
         return values
 
     def gather(self, values: Array) -> Array:

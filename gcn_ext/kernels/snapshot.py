@@ -65,7 +65,8 @@ class Snapshot:
         if not self.edges.local:
             raise ValueError(
                 "A shard holds the edges that end at its nodes, so it takes neither a pair of "
-                "features nor the reversed `flow`. Shard `edge_index.flip(0)` instead."
+                "features nor the reversed `flow`. Shard `edge_index.flip(0)`, and use "
+                "`flow='source_to_target'`."
             )
         edges, weight = self.edges.tensors(), self.weight
         other = edges.like(*(edges.src, edges.dst)[:: -1 if reverse else 1])
@@ -86,7 +87,7 @@ class Snapshot:
     def owners(self) -> Tensor:
         """The graph of each node. Without a batch, that is graph 0."""
         if self.batch is not None:
-            return self.batch.long()
+            return self.batch.to(torch.long, copy=True)  # `dgl_batch` writes to its own
         return self.edges.tensors().dst.new_zeros(self.edges.num_dst, dtype=torch.long)
 
     def num_graphs(self) -> int:
@@ -193,7 +194,7 @@ def _read_on_device(
     name: str,
 ) -> Snapshot:
     last = ids[len(ids) > 1]
-    key = last.data_ptr(), last.shape, last.dtype, form, sizes, kind, len(ids), _stream(last)
+    key = last.data_ptr(), last.shape, last.dtype, form, sizes, kind, len(ids), stream(last)
     if (entry := cache.find(key)) is not None:
         try:
             return attach(entry[1], weight, batch, _differences(entry[0], ids))
@@ -218,7 +219,7 @@ def _read_on_device(
     return found
 
 
-def _stream(like: Tensor) -> object:
+def stream(like: Tensor) -> object:
     """Work that is queued on one CUDA stream may not be finished for another."""
     return torch.cuda.current_stream(like.device) if like.is_cuda else like.device
 
@@ -232,7 +233,7 @@ def _unchecked(
     batch: Tensor | None,
     name: str,
 ) -> Snapshot:
-    sizes, ends = sizes or modes.outside_compiler(_sizes)(ids, name), _ends(ids, form)
+    sizes, ends = sizes or _sizes(ids, name), _ends(ids, form)
     if modes.readable(ids[-1]):
         _check_ids(ends, sizes, name)
     return attach(Snapshot(Pattern(*ends, *sizes, kind), checked=False), weight, batch)
@@ -283,7 +284,7 @@ def attach(
 
     on_device = backend.on_device(given[0])
     places = [t if t is None else (t.data_ptr(), t.shape, t.dtype) for t in (weight, batch)]
-    key = id(graph), *places, on_device and _stream(given[0])
+    key = id(graph), *places, on_device and stream(given[0])
     record: Any = None if on_device else [cache.digest(t) for t in given]
     if (entry := cache.find(key)) is not None:
         changes = _differences(entry[0], given) if on_device else []
@@ -338,14 +339,18 @@ def inspect(
 
 def read_sparse(matrix: Tensor, name: str) -> tuple[tuple[Tensor, ...], Form, Tensor]:
     """The ids, their form and the values of a `torch.sparse` matrix, read as [dst, src]."""
-    checks.sparse_matrix(name, matrix, fix=".to_dense().to_sparse()")
+    checks.sparse_matrix(name, matrix, fix=".to_dense()" + ".to_sparse()" * (matrix.ndim == 2))
     if matrix.layout == torch.sparse_csr:
         return (matrix.crow_indices(), matrix.col_indices()), "csr", matrix.values()
     if matrix.layout == torch.sparse_csc:
         return (matrix.ccol_indices(), matrix.row_indices()), "csc", matrix.values()
-    if matrix.is_coalesced() or matrix.requires_grad or not hasattr(matrix, "_indices"):
-        if not matrix.is_coalesced() and modes.capturing(matrix):
-            modes.refuse_recording(matrix, f"Coalescing `{name}`", "Call `coalesce()` beforehand.")
+    if (
+        matrix.is_coalesced()
+        or matrix.requires_grad
+        or not (hasattr(matrix, "_indices") and hasattr(matrix, "_values"))
+    ):
+        if not matrix.is_coalesced():
+            modes.refuse_capture(matrix, f"Coalescing `{name}`", "Call `coalesce()` beforehand.")
         matrix = matrix.coalesce()
         return (matrix.indices(),), "dst_src", matrix.values()
     # Duplicates add up anyway, and coalescing would make a new graph at every call.

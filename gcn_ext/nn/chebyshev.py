@@ -29,7 +29,7 @@ class Chebyshev(Layer):
         activation are no part of it.
         """
         coefficients = self._coefficients().detach()
-        points = torch.as_tensor(frequencies, device="cpu").detach().double()
+        points = torch.as_tensor(frequencies, dtype=torch.float64, device="cpu").detach()
         checks.finite("frequencies", points)
         values = filters.chebyshev_values(2 * points - 1, len(coefficients))
         gains = torch.tensordot(values, coefficients.cpu().double(), 1)
@@ -40,7 +40,7 @@ class Chebyshev(Layer):
 
     def _lambda(self, given: Any, convention: str, signed: bool) -> Any:
         """λ as an operator takes it. Only a float is the same for all graphs of a batch."""
-        value = read_lambda(self.lambda_max if given is None else given)
+        value = read_lambda(self.lambda_max if given is None else given, samples=True)
         if value is not None:
             return value
         return 2.0 if is_two(CONVENTIONS[convention], signed) else "default"

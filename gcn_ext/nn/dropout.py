@@ -21,6 +21,8 @@ class FeatureDropout(nn.Dropout):
         if x.layout == torch.strided:
             return _dense_dropout(x, self.p)
         options = {"size": x.shape, "device": x.device, "check_invariants": False}
+        if not (x.is_coalesced() if x.is_sparse else x.layout == torch.sparse_csr):
+            modes.refuse_capture(x, "Dropout on these features", "Pass `x.to_sparse_csr()`.")
         if x.layout == torch.sparse_coo:
             x = x.coalesce()
             values = F.dropout(x.values(), self.p)

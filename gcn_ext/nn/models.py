@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from gcn_ext import checks, modes
 from gcn_ext.core.coarsening import POOLS, coarsen, pool
 from gcn_ext.core.graph import Graph
-from gcn_ext.kernels.call import entry
 from gcn_ext.kernels.linear import linear
 from gcn_ext.kernels.snapshot import Snapshot
 from gcn_ext.nn.dropout import FeatureDropout
@@ -152,11 +151,8 @@ class ChebNetIIBase(_Model):
                 x = lin(x)
             else:
                 checks.fits(name, x, weight, weight.size(1))
-                x = _linear(x, weight, lin.bias).to(x.dtype)
+                x = linear(x, weight, lin.bias).to(x.dtype)
         return self.filter_dropout(x)
-
-
-_linear = entry(linear)
 
 
 class ClassifierBase(_Stack):

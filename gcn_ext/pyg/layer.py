@@ -181,8 +181,15 @@ class Passing(Layer, MessagePassing):
     def _watched(self, origin: str) -> str | None:
         """What someone has to see or change: each edge's "messages", the "matrix", or nothing."""
         cls, own, aggregation = type(self), self.__dict__, member(self, "aggr_module")
+        fuses = origin != "edge_index" and self.fuse and not self.explain  # as the built-in would
         try:
-            if (
+            on_matrix = (
+                self._message_and_aggregate_forward_pre_hooks
+                or self._message_and_aggregate_forward_hooks
+                or cls.message_and_aggregate is not Passing.message_and_aggregate
+                or (fuses and "message_and_aggregate" in own)
+            )
+            if not (on_matrix and fuses) and (
                 self.explain
                 or self.decomposed_layers > 1
                 or self._propagate_forward_pre_hooks
@@ -204,16 +211,9 @@ class Passing(Layer, MessagePassing):
                 or "reduce" in aggregation.__dict__
             ):
                 return "messages"
-            if (
-                self._message_and_aggregate_forward_pre_hooks
-                or self._message_and_aggregate_forward_hooks
-                or cls.message_and_aggregate is not Passing.message_and_aggregate
-                or ("message_and_aggregate" in own and origin != "edge_index")
-            ) and self.flow == "source_to_target":
-                return "matrix"
         except AttributeError:  # this PyG keeps its hooks elsewhere, so there may be some
-            return "messages"
-        return None
+            return "matrix" if fuses else "messages"
+        return "matrix" if on_matrix and self.flow == "source_to_target" else None
 
     def __repr__(self) -> str:
         return (super().__repr__()[:-1] + self._variant_repr() + ")").replace("(, ", "(")

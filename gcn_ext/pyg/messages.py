@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric.nn import SumAggregation
 
 from gcn_ext import checks
 from gcn_ext.core.conventions import CONVENTIONS
@@ -50,7 +51,7 @@ class Messages(Operator):
         return other
 
     def _product(self, x: Tensor) -> Tensor:
-        matrix, x = self._matrix(x.dtype), self.graph.edges.spread(x)
+        matrix, x = self._matrix(x.dtype), self.graph.edges.spread(x, watched=True)
         entries = matrix.entries(matrix.diagonal is not None)
         if entries.ndim == 1:
             return self._propagate(matrix, entries, x).clone()  # hooks may keep what they saw
@@ -62,6 +63,10 @@ class Messages(Operator):
         (layer, as_matrix, arguments), edges = self._call, matrix.edges
         ids = torch.stack(edges.entries(matrix.diagonal is not None)).long()
         size = edges.num_dst, edges.num_src
+        if not edges.zeros_count and type(layer.aggr_module) is not SumAggregation:
+            kept = (entries != 0).nonzero().squeeze(1)  # a mean or a maximum would count the zeros
+            ids, entries = ids[:, kept], entries[kept]
+            arguments = {name: mask[kept] for name, mask in arguments.items()}
         if as_matrix:
             adj_t = torch.sparse_coo_tensor(
                 ids, entries, size, device=x.device, check_invariants=False

@@ -20,6 +20,7 @@ class GCN(GCNBase):
 
     _layer = GCNConv
 
+    @entry
     def forward(
         self,
         x: Tensor,
@@ -38,6 +39,7 @@ class ChebNet(ChebNetBase):
 
     _layer = ChebConv
 
+    @entry
     def forward(
         self,
         x: Tensor,
@@ -54,6 +56,7 @@ class ChebNetII(ChebNetIIBase):
 
     _layer = ChebIIConv
 
+    @entry
     def forward(
         self,
         x: Tensor,

@@ -25,6 +25,8 @@ class _Spectral(Chebyshev, DGLLayer):
         given = read_graph(graph, weight, x, batched=not isinstance(lambda_max, float))
         if isinstance(lambda_max, (tuple, Tensor)) and given.batch is not None:
             found = len(lambda_max) if isinstance(lambda_max, tuple) else lambda_max.numel()
+            if isinstance(lambda_max, Tensor) and lambda_max.shape[1:] not in ((), (1,)):
+                found = lambda_max.size(1)
             if (size := batch_size(graph)) is not None and found not in (1, size):
                 raise ValueError(
                     f"`lambda_max` has {found} entries, but `graph` holds {size} graph(s). Pass "

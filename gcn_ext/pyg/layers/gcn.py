@@ -79,6 +79,11 @@ class GCNConv(Passing, builtin.GCNConv):
         """Whether the caller set `add_self_loops`. For a converted layer, only its value tells."""
         return self.__dict__.setdefault("_loops_chosen", self.add_self_loops != self.normalize)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "variant" and value is None and self.variant and not self._chose_loops():
+            self.add_self_loops = self.normalize  # as it was before the variant set it
+        super().__setattr__(name, value)
+
     def _set_variant(self, variant: str | None) -> None:
         super()._set_variant(variant)
         if variant is not None:  # `to_hetero` reads this to see if a layer can be bipartite
