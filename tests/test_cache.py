@@ -1,11 +1,12 @@
 """The cache must never change an answer, and must not grow."""
 
+import contextlib
 import copy
 import gc
 import io
 import pickle
 import pkgutil
-import weakref
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
@@ -15,13 +16,14 @@ from adapters import Adapter, close, expected, same_function
 from conftest import DEVICES, INSTALLED
 from hypothesis import settings
 from hypothesis import strategies as st
-from hypothesis.stateful import RuleBasedStateMachine, rule
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule
 from strategies import LAPLACIANS, VARIANTS, random_graph
 
 import gcn_ext
+from gcn_ext import Graph, reference
 from gcn_ext.core import assemble as prepare
 from gcn_ext.core import eigen
-from gcn_ext.kernels import cache, snapshot
+from gcn_ext.kernels import cache
 
 NAMES = [name for name in INSTALLED if INSTALLED[name]]
 WRITES = {
@@ -47,8 +49,10 @@ class Day(RuleBasedStateMachine):
             for a in self.adapters
         }
         self.graphs = [{}, {}]
+        self.held = {}
         for slot in 0, 1:
             self.drop_graph(slot)
+            self.hold(slot, torch.enable_grad, "sym")
 
     def ends(self, adapter, slot):
         graph = self.graphs[slot][adapter][0]
@@ -73,6 +77,49 @@ class Day(RuleBasedStateMachine):
                     same_function(out, wanted, [x] if exact else [x, weight], tolerance)
                 else:
                     close(out, wanted, tolerance)
+
+    @rule(slot=slots, mode=st.sampled_from(MODES), variant=st.sampled_from(VARIANTS))
+    def hold(self, slot, mode, variant):
+        """Keep a `Graph` and an operator, with what each of them stands for."""
+        for adapter, (own, weight) in self.graphs[slot].items():
+            with mode():
+                pyg = adapter.name == "pyg"
+                graph = Graph(own, weight, num_nodes=6) if pyg else Graph.from_dgl(own, weight)
+                M = graph.operator(variant)
+            edges = torch.stack(self.ends(adapter, slot)).cpu()
+            dense = reference.matrix(edges, weight.detach().cpu(), num_nodes=6, variant=variant)
+            weight = weight if weight.requires_grad else weight.clone()
+            self.held[slot, adapter] = graph, edges, weight, M, dense
+
+    @rule(
+        slot=slots,
+        route=st.sampled_from(["auto", "framework", "per_edge"]),
+        mode=st.sampled_from(MODES),
+        which=slots,
+    )
+    def call_on_held(self, slot, route, mode, which):
+        for adapter in self.adapters:
+            graph, edges, weight, M, dense = self.held[slot, adapter]
+            layer = self.layers[adapter][which]
+            x = torch.randn(6, 2, dtype=next(layer.parameters()).dtype, requires_grad=True)
+            with mode(), gcn_ext.use_kernel(route):
+                out = adapter._replace(route=route).call(layer, M @ x.to(adapter.device), graph)
+            wanted = expected(layer, dense @ x.double(), edges, weight.cpu())
+            if mode is torch.enable_grad:
+                same_function(out, wanted, [x], 1e-4)
+            else:
+                close(out, wanted, 1e-4)
+
+    @invariant()
+    def nothing_reaches_what_is_held_but_learnable_weights(self):
+        for graph, edges, weight, M, dense in self.held.values():
+            close(M.to_dense(), dense)
+            wanted = reference.adjacency(edges, weight.cpu(), num_nodes=6)
+            close(graph.operator("sum").to_dense(), wanted)
+
+    @rule()
+    def clear_cache(self):
+        gcn_ext.clear_cache()
 
     @rule(
         slot=slots,
@@ -151,14 +198,23 @@ TestDay = Day.TestCase
 TestDay.settings = settings(stateful_step_count=20)
 
 
-@pytest.fixture
-def empty():
-    gc.collect()
-    gcn_ext.clear_cache()
-
-
 def spy(name, module=prepare):
     return mock.patch.object(module, name, wraps=getattr(module, name))
+
+
+@contextlib.contextmanager
+def allocations():
+    """The bytes that the block leaves allocated, and the largest tensor that it makes."""
+    found = {}
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        tracemalloc.start()  # NumPy's arrays, which torch does not see
+        try:
+            yield found
+            found["kept"] = tracemalloc.get_traced_memory()[0]
+        finally:
+            tracemalloc.stop()
+    events = [e.nbytes() for e in profile.kineto_results.events() if e.name() == "[memory]"]
+    found.update(kept=found["kept"] + sum(events), largest=max(events))
 
 
 def placed(adapter, n=12, edges=40):
@@ -170,12 +226,12 @@ def placed(adapter, n=12, edges=40):
 
 def test_layers_share_one_prepared_graph(fused):
     inputs, model = placed(fused), fused.ready(fused.module.GCN(2, 2, 3))
-    with spy("assemble") as assemble, spy("Pattern", snapshot) as read:
+    with spy("assemble") as assemble:
         for _ in range(2):
             fused.call(model, *inputs).sum().backward()
         assert assemble.call_count == 1
         fused.call(fused.cheb(2, 2, 2, variant="laplacian_sym"), *inputs)
-        assert (assemble.call_count, read.call_count) == (2, 1)
+        assert assemble.call_count == 2
 
 
 @pytest.mark.parametrize("learnable", [False, True])
@@ -322,41 +378,137 @@ def test_backward_uses_the_graph_of_its_forward(fused):
     same_function(out, wanted, [x])
 
 
-def test_a_dropped_graph_or_weight_is_let_go_without_the_garbage_collector(fused, empty):
-    layer = fused.cheb(2, 2, 3, lambda_max="exact")
-    x, graph, weight = placed(fused)
+@pytest.mark.parametrize("dropped", ["weight", "graph", "held"])
+def test_what_is_dropped_is_let_go_without_the_garbage_collector(fused, dropped):
+    fused, (n, edges, weight) = fused._replace(device="cpu"), random_graph(500, 50_000)
+    layer, x = fused.cheb(2, 2, 3), torch.randn(n, 2, dtype=torch.float64, requires_grad=True)
+    lasting = fused.graph(edges, n)
+
+    def step():
+        graph = lasting if dropped == "weight" else fused.graph(edges.clone(), n)
+        graph = Graph(edges.clone()) if dropped == "held" else graph
+        for each in weight.clone(), weight.clone().requires_grad_():
+            torch.autograd.grad(fused.call(layer, x, graph, each).sum(), x)
+
+    step()
     gc.disable()
     try:
-        fused.call(layer, x, graph).sum().backward()
-        before = len(cache._entries)
-        fused.call(layer, x, graph, weight).sum().backward()
-        assert len(cache._entries) == before + 1
-        weight = weight.clone().requires_grad_()
-        assert len(cache._entries) == before
-        fused.call(layer, x, graph, weight).sum().backward()
-        held = [
-            weakref.ref(value)
-            for _, value, _ in cache._entries.values()
-            if isinstance(value, snapshot.Snapshot)
-        ]
-        del graph
-        if fused.name == "dgl":
-            gc.collect()  # a DGL graph refers to itself
-        assert not cache._entries
-        assert [ref() for ref in held] == [None]
+        with allocations() as used:
+            step()
+            if (fused.name, dropped) == ("dgl", "graph"):
+                gc.collect(0)  # a DGL graph refers to itself
     finally:
         gc.enable()
+    assert used["kept"] < 50_000
 
 
-def test_the_cache_is_bounded_in_bytes_and_not_in_graphs(adapter, empty):
-    layer, kept = adapter.gcn(2, 2, variant="sym"), [placed(adapter) for _ in range(300)]
+@pytest.mark.parametrize("loops", [False, True])
+@pytest.mark.parametrize("kind", ["gcn", "sym", "cheb"])
+def test_one_unweighted_matrix_takes_under_32_bytes_per_edge(adapter, kind, loops):
+    adapter, edges = adapter._replace(device="cpu"), random_graph(5000, 50_000).edge_index
+    edges[0] = (edges[1] + torch.randint(1, 5000, (50_000,))) % 5000
+    if loops:
+        edges[0, :5000] = edges[1, :5000]
+    options = {"variant": "sym"} if kind == "sym" else {}
+    layer = adapter.cheb(2, 2, 3) if kind == "cheb" else adapter.gcn(2, 2, **options)
+    x, graph = torch.randn(5000, 2, requires_grad=True), adapter.graph(edges, 5000)
+    with allocations() as used:
+        for _ in range(2):
+            torch.autograd.grad(adapter.call(layer.float(), x, graph).sum(), x)
+    assert 8 < used["kept"] / 50_000 < 32
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("variant", ["sum", "sym"])
+def test_a_graph_takes_under_90_bytes_per_edge_whatever_weights_it_meets(adapter, variant, dtype):
+    adapter, (n, edges, weight) = adapter._replace(device="cpu"), random_graph(5000, 50_000)
+    layer, graph = adapter.gcn(2, 2, torch.float32, variant=variant), adapter.graph(edges, n)
+    x, weights = torch.randn(n, 2, requires_grad=True), [weight.to(dtype) + i for i in range(8)]
+    with allocations() as used:
+        for weight in None, weights.pop().requires_grad_(), *weights:
+            torch.autograd.grad(adapter.call(layer, x, graph, weight).sum(), x)
+    assert 8 < used["kept"] / 50_000 < 90
+
+
+@pytest.mark.dgl
+@pytest.mark.parametrize("formats", [["csr", "csc"], ["csr"], ["csc"]], ids="+".join)
+def test_a_dgl_graph_without_an_edge_list_is_prepared_once_and_again_after_a_write(formats):
+    adapter, (n, edges, weight) = Adapter("dgl"), random_graph(1000, 500_000)
+    layer, x = adapter.gcn(2, 2, variant="sum"), torch.randn(n, 2).double()
+    graph = adapter.graph(edges, n).formats(formats)
+    for _ in range(2):
+        layer(graph, x, edge_weight=weight)
+        with allocations() as used:
+            out = layer(graph, x, edge_weight=weight)
+        assert used["largest"] < 500_000
+        close(out, expected(layer, x, edges, weight))
+        created = graph.formats()["created"][0]
+        _, ids, order = graph.adj_tensors(created)
+        ids[7] = edges[int(created == "csr"), order[7]] = (ids[7] + 1) % n
+
+
+def test_two_sets_of_weights_in_turn_are_each_prepared_once(adapter):
+    adapter = adapter._replace(device="cpu")
+    x, graph, weight = placed(adapter, 500, 5000)
+    layer = adapter.gcn(2, 2, torch.float32, variant="sym")
+    with spy("assemble") as assemble:
+        for each in [weight.float(), weight.float() + 1] * 2:
+            adapter.call(layer, x.float(), graph, each).sum().backward()
+    assert assemble.call_count == 2
+
+
+def test_188_small_graphs_in_turn_are_each_prepared_once(adapter):
+    layer, kept = adapter.gcn(2, 2), [placed(adapter, 10 + i % 19)[:2] for i in range(188)]
     with spy("assemble") as assemble:
         for inputs in kept * 2:
             adapter.call(layer, *inputs)
-    assert assemble.call_count == len(kept)
-    with mock.patch.object(cache, "MAX_BYTES", 1):
-        adapter.call(layer, *placed(adapter))
-    assert len(cache._entries) <= cache.MIN_ENTRIES
+    assert assemble.call_count == 188
+
+
+@pytest.mark.dgl
+@pytest.mark.parametrize("formats", [["coo", "csr", "csc"], ["csc"]], ids="+".join)
+def test_104_relations_are_each_prepared_once(formats):
+    import dgl
+
+    ends = {("a", f"r{i}", "ab"[i % 2]): tuple(random_graph().edge_index) for i in range(104)}
+    graph, x = dgl.heterograph(ends, {"a": 12, "b": 12}), {k: torch.randn(12, 2) for k in "ab"}
+    model = dgl.nn.HeteroGraphConv({name: dgl.nn.GraphConv(2, 2) for name in graph.etypes})
+    wanted, model, graph = model(graph, x), gcn_ext.convert(model), graph.formats(formats)
+    with spy("assemble") as assemble:
+        for _ in range(2):
+            torch.testing.assert_close(model(graph, x), wanted, rtol=0, atol=1e-4)
+    assert assemble.call_count == 104
+
+
+@pytest.mark.parametrize("batched", [False, True])
+def test_making_a_graph_again_costs_only_the_content_check(batched):
+    n, edges, weight = random_graph(200, 10_000)
+    x, batch = torch.randn(n, 2).double(), torch.zeros(n, dtype=torch.long) if batched else None
+    for _ in range(2):
+        with allocations() as used:
+            Graph(edges, weight, batch=batch).scaled_laplacian("laplacian") @ x
+    assert used["largest"] < 10_000
+
+
+def test_a_held_graph_hashes_nothing_and_outlives_the_cache(adapter):
+    (n, edges, weight), model = random_graph(), adapter.ready(adapter.module.ChebNet(2, 2, 2))
+    graph = Graph(edges, weight, batch=torch.zeros(n, dtype=torch.long)).to(adapter.device)
+    x = torch.randn(n, 2, device=adapter.device).double()
+    with spy("assemble") as assemble, spy("digest", cache) as digest:
+        for _ in range(2):
+            adapter.call(model, graph.operator() @ x, graph).sum().backward()
+            gcn_ext.clear_cache()
+    assert (assemble.call_count, digest.call_count) == (2, 0)
+
+
+def test_the_cache_is_bounded_in_bytes(adapter, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 4_000_000)
+    adapter = adapter._replace(device="cpu")
+    layer, kept = adapter.gcn(2, 2), [placed(adapter, 200, 5000)[:2] for _ in range(80)]
+    with allocations() as used:
+        for inputs in kept:
+            adapter.call(layer, *inputs)
+    assert 2_000_000 < used["kept"] < 5_000_000  # all of them would take 11 MB
 
 
 def test_ten_thousand_fresh_graphs_leave_memory_flat(adapter):
