@@ -1,4 +1,6 @@
 import os
+from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -48,6 +50,22 @@ def pytest_runtest_setup(item):
     for name, installed in INSTALLED.items():
         if not installed and item.get_closest_marker(name):
             pytest.skip(f"{name} is not installed")
+    if item.get_closest_marker("dgl") and hasattr(item, "callspec"):
+        for value in item.callspec.params.values():
+            for part in value if isinstance(value, tuple) else [value]:
+                if isinstance(part, str) and part.startswith(("cuda", "mps")):
+                    if not _dgl_runs_on(part):
+                        pytest.skip(f"this build of DGL cannot use {part}")
+
+
+@cache
+def _dgl_runs_on(device):
+    """PyPI's DGL has no CUDA, and no DGL has MPS."""
+    try:
+        import_module("dgl").graph(([0], [0])).to(device).in_degrees()
+    except Exception:  # DGL's own error, or whatever a build for another torch raises on import
+        return False
+    return True
 
 
 def _adapters(routes):

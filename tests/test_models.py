@@ -20,7 +20,7 @@ def coarsen(adapter, x, edges, weight=None, sizes=None, pool="max"):
     graph = adapter.graph(edges, len(x), sizes)
     if adapter.name == "dgl":
         smaller, x, weight, cluster = adapter.module.coarsen(graph, x, weight, pool=pool)
-        return x, torch.stack(smaller.edges()), weight, cluster
+        return [t.cpu() for t in (x, torch.stack(smaller.edges()), weight, cluster)]
     batch = (
         None if sizes is None else torch.repeat_interleave(torch.tensor(sizes)).to(adapter.device)
     )
