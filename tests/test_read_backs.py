@@ -1,0 +1,340 @@
+"""What a step would ask of a GPU, seen by running the GPU's route on the CPU."""
+
+import contextlib
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import xxhash
+from adapters import close
+from test_device import E, N, adapters, agree, build, call, cases, drawn, step
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+import gcn_ext
+from gcn_ext import Graph
+
+# Their result is a Python value, or has a size that depends on the data. The last is
+# `torch.tensor`, whose copy to a GPU waits too.
+WAITS = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select", "bincount"}
+WAITS |= {"_unique", "_unique2", "unique_dim", "unique_consecutive", "_coalesce", "_to_sparse"}
+WAITS |= {"_to_sparse_csr", "_to_sparse_csc", "lift_fresh"}
+PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+SUMS = {"index_add", "scatter_add", "sparse_sampled_addmm"}
+
+each_adapter = adapters("cpu", "framework")
+each_fixed_layer = cases("cpu", "framework", without=["GraphClassifier"])
+
+
+class Tally(TorchDispatchMode):
+    """Records operators, and those that would make the host wait. DGL's own kernels are unseen."""
+
+    def __init__(self):
+        super().__init__()
+        self.operators, self.waits, self.made = [], [], []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        name, kwargs = op.overloadpacket.__name__, kwargs or {}
+        if op.namespace == "gcn_ext":  # look inside
+            with self:
+                return op.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs)
+        masks = args[1] if name in ("index", "index_put", "index_put_", "_index_put_impl_") else []
+        if (
+            name in WAITS
+            or any(mask is not None and mask.dtype == torch.bool for mask in masks)
+            or (name == "repeat_interleave" and kwargs.get("output_size") is None)
+        ):
+            self.waits.append(name)
+        out = op(*args, **kwargs)
+        if not op.is_view:
+            inputs = [t for t in tree_leaves((args, kwargs)) if isinstance(t, Tensor)]
+            self.operators.append((name, inputs))
+            if not op._schema.is_mutable and name != "_unsafe_view":
+                outputs = [t for t in tree_leaves(out) if isinstance(t, Tensor)]
+                self.made += [t for t in outputs if t.layout == torch.strided]
+        return out
+
+    @contextlib.contextmanager
+    def counting(self):
+        """Also count the ways to the host that are no operator on the CPU."""
+
+        def counted(owner, name):
+            def spy(*args, plain=getattr(owner, name), **kwargs):  # noqa: B008
+                self.waits.append(name)
+                return plain(*args, **kwargs)
+
+            return mock.patch.object(owner, name, spy)
+
+        with counted(Tensor, "tolist"), counted(Tensor, "numpy"), counted(Tensor, "cpu"):
+            with counted(xxhash, "xxh3_128_digest"), self:
+                yield self
+
+    @property
+    def fused(self):
+        """Whether no [edges, features] tensor was made."""
+        return not any(t.ndim > 1 and t.size(-2) > E / 2 and t.size(-1) > 1 for t in self.made)
+
+
+def tally(function, *args, **kwargs):
+    with Tally().counting() as found:
+        function(*args, **kwargs)
+    return found
+
+
+def capture(function, *args, **kwargs):
+    """Call it as under CUDA graph capture, where waiting is an error and nothing is computed.
+
+    Returns the tally, and the results as a replay would give them.
+    """
+    found = Tally()
+    try:
+        with mock.patch("gcn_ext.modes.capturing", lambda _: True), found.counting():
+            results = function(*args, **kwargs)
+    finally:
+        assert not found.waits
+    results = copy.deepcopy(results)
+    for t in found.made:
+        t.data.fill_(torch.nan if t.is_floating_point() else 0)
+    return found, results
+
+
+@pytest.fixture(autouse=True)
+def gpu_route():
+    with gcn_ext.use_kernel("framework"):
+        yield
+
+
+def test_the_tally_sees_each_way_to_wait():
+    t = torch.tensor([1, 0, 2])
+    ways = [t[0].item, t.tolist, t.nonzero, t.unique, t.bincount, t.cpu, t.numpy]
+    ways = [lambda way=way: getattr(way.__self__, way.__name__)() for way in ways]
+    ways += [lambda: bool(t[0]), lambda: t.equal(t), lambda: t[t > 0], lambda: torch.tensor([1])]
+    for way in [*ways, lambda: t.repeat_interleave(t)]:
+        assert len(tally(way).waits) == 1
+    assert not tally(lambda: t.repeat_interleave(t, output_size=3)[t]).waits
+
+
+def counts(adapter, name, weights, builtin=False):
+    """The tallies of a step on a fresh graph, and of the next one."""
+    (layer, x), (edges, weight) = build(adapter, name), drawn()
+    weight = weight.requires_grad_(weights == "learnable") if weights else None
+    if builtin:
+        gcn_ext.revert(layer)
+    options = (
+        {"lambda_max": [2.0]} if builtin and (adapter.name, name) == ("dgl", "ChebConv") else {}
+    )
+    if options:
+        weight = None  # DGL's takes none
+    graph = adapter.graph(edges, N)
+    return [tally(step, adapter, layer, x, graph, weight, **options) for _ in range(2)]
+
+
+@each_adapter
+@pytest.mark.parametrize("weights", [None, "constant", "learnable"])
+@pytest.mark.parametrize("kind", ["GCN", "Chebyshev"])
+def test_a_frameworks_own_graph_waits_no_more_than_with_the_builtin(adapter, kind, weights):
+    name = "ChebConv" if kind != "GCN" else "GCNConv" if adapter.name == "pyg" else "GraphConv"
+    fresh, warm = counts(adapter, name, weights)
+    assert len(fresh.waits) <= len(counts(adapter, name, weights, builtin=True)[0].waits)
+    assert len(fresh.waits) == 1 + (name == "GraphConv")  # which looks for unreached nodes
+    assert len(warm.waits) == 1
+    assert fresh.fused
+    assert warm.fused
+
+
+@each_fixed_layer
+def test_a_held_graph_never_waits_and_is_captured_fused(adapter, name):
+    (layer, x), (edges, weight) = build(adapter, name), drawn()
+    for graph in Graph(edges, num_nodes=N), Graph(edges, weight, num_nodes=N):
+        wanted = step(adapter, layer, x, graph)
+        warm = tally(step, adapter, layer, x, graph)
+        captured, results = capture(step, adapter, layer, x, graph)
+        assert not warm.waits
+        assert warm.fused
+        assert captured.fused
+        agree([*results, *step(adapter, layer, x, graph)], wanted * 2)
+
+
+@each_adapter
+def test_dropping_edges_of_a_held_graph_never_waits(adapter):
+    name, option = ("APPNP", "dropout") if adapter.name == "pyg" else ("APPNPConv", "edge_drop")
+    (layer, x), graph = build(adapter, name, variant="sym", **{option: 0.5}), Graph(*drawn())
+    step(adapter, layer, x, graph)
+    assert not tally(step, adapter, layer, x, graph).waits
+    capture(step, adapter, layer, x, graph)
+
+
+@pytest.mark.parametrize("coefficients", [[1.0, 0.5, 0.2], torch.tensor([1.0, 0.5, 0.2])])
+def test_a_held_operator_never_waits_and_is_captured_fused(coefficients):
+    M, x = Graph(*drawn()).operator(), torch.randn(N, 4, requires_grad=True)
+
+    def filtered():
+        return torch.autograd.grad(gcn_ext.polynomial(M, M @ x, coefficients).square().sum(), x)
+
+    wanted = filtered()
+    assert not tally(filtered).waits
+    captured, results = capture(filtered)
+    assert captured.fused
+    agree(results, wanted)
+
+
+@each_adapter
+def test_learnable_weights_on_a_held_graph_wait_once(adapter):
+    (edges, weight), (layer, x) = drawn(), build(adapter, "ChebConv")
+    graph = Graph(edges, weight.requires_grad_())
+    assert len(tally(step, adapter, layer, x, graph).waits) == 1
+    step(adapter, layer, x, graph, lambda_max="exact")
+    waits = tally(step, adapter, layer, x, graph, lambda_max="exact").waits
+    assert waits == ["_local_scalar_dense"] * 2  # λ is remembered, so no tensor goes to the host
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="only eager use is promised on old torch")
+@each_adapter
+def test_a_compiled_step_on_a_held_graph_is_fused_and_never_waits(adapter):
+    from functorch.compile import make_boxed_func
+    from torch._dynamo.backends.common import aot_autograd
+
+    (layer, x), graph, tallies = build(adapter, "ChebConv"), Graph(*drawn()), []
+
+    def compiler(module, _):
+        def run(*args):
+            with Tally().counting() as found:
+                tallies.append(found)
+                return module(*args)
+
+        return make_boxed_func(run)
+
+    wanted = step(adapter, layer, x, graph)
+    torch.compiler.reset()
+    layer.compile(backend=aot_autograd(fw_compiler=compiler), fullgraph=True)
+    for _ in range(2):
+        agree(step(adapter, layer, x, graph), wanted)
+    assert len(tallies) == 4
+    for found in tallies[2:]:  # the second step's two passes
+        assert not found.waits
+        assert found.fused
+        assert any(t.layout == torch.sparse_csr for _, inputs in found.operators for t in inputs)
+
+
+@each_adapter
+@pytest.mark.parametrize("form", ["own", "held", "dense", "beside", "sparse x", "learnable λ"])
+def test_a_first_call_can_be_captured_and_stores_nothing(adapter, form):
+    (layer, x), (edges, weight) = build(adapter, "ChebConv", variant="laplacian"), drawn()
+    x = x.detach().relu().to_sparse() if form == "sparse x" else x
+    options = {"lambda_max": torch.tensor(9.0, requires_grad=True)} if "λ" in form else {}
+
+    def inputs():
+        if form == "dense":
+            return [Graph.from_matrix(Graph(edges, weight).operator("sum").to_dense())]
+        if form == "own":
+            return [adapter.graph(edges.clone(), N), weight]
+        if form == "beside":
+            return [Graph(edges.clone()), weight.clone().requires_grad_()]
+        return [Graph(edges[:, edges[0] != edges[1]])]
+
+    wanted, given = step(adapter, layer, x, *inputs(), **options), inputs()
+    agree(capture(step, adapter, layer, x, *given, **options)[1], wanted)
+    agree(step(adapter, layer, x, *given, **options), wanted)
+
+
+def test_capturing_a_held_operator_in_a_new_dtype_stores_nothing():
+    M, x = Graph(*drawn()).operator(), torch.randn(N, 4, dtype=torch.float64)
+    wanted = M.to_dense().double() @ x
+    close(capture(M.matmul, x)[1], wanted, 1e-6)
+    close(M @ x, wanted, 1e-6)
+
+
+UNCAPTURABLE = {
+    "exact λ": ("ChebConv", {"lambda_max": "exact"}),
+    "a list of λ": ("ChebConv", {"lambda_max": [2.0]}),
+    "coarsening": ("GraphClassifier", {}),
+    "counting graphs": ("GraphClassifier", {"pool_levels": 0}),
+}
+
+
+@each_adapter
+@pytest.mark.parametrize("what", UNCAPTURABLE)
+def test_what_cannot_be_captured_is_our_error(adapter, what):
+    name, options = UNCAPTURABLE[what]
+    layer, x = build(adapter, name, **options)
+    batch = torch.zeros(N, dtype=torch.long) if what == "counting graphs" else None
+    with pytest.raises(ValueError, match="cannot be captured in a CUDA graph"):
+        capture(step, adapter, layer, x, Graph(*drawn(), batch=batch))
+
+
+@pytest.mark.pyg
+@pytest.mark.parametrize("what", ["a hook", "dropout of uncoalesced features"])
+def test_a_rarer_call_is_captured_without_waiting_or_is_our_error(what):
+    from gcn_ext.pyg import GCN
+
+    model, x, graph = GCN(4, 4, 1, input_dropout=0.5), torch.randn(N, 4), Graph(*drawn())
+    if what == "a hook":
+        model.convs[0].register_message_forward_hook(lambda *_: None)
+    else:
+        x = torch.sparse_coo_tensor([[0, 0], [1, 1]], [1.0, 2.0], (N, 4), check_invariants=True)
+    model(x, graph)
+    try:
+        capture(lambda: model(x, graph).detach())
+    except ValueError as error:
+        assert "cannot be captured in a CUDA graph" in str(error)
+
+
+@pytest.mark.pyg
+@pytest.mark.parametrize("variant", [None, "sym", "laplacian_sym"])
+def test_the_route_of_mps_asks_for_nothing_that_mps_refuses(variant):
+    from gcn_ext.pyg import GCNConv
+
+    edges, weight = drawn()
+    graph = Graph(edges, weight.requires_grad_())
+    with Tally().counting() as found, gcn_ext.use_kernel("per_edge"):
+        GCNConv(4, 4, variant=variant)(torch.randn(N, 4), graph).sum().backward()
+    assert torch.float64 not in {t.dtype for t in found.made}
+    sources = {inputs[-1].dtype for name, inputs in found.operators if name == "index_add"}
+    assert torch.int64 not in sources
+
+
+# GCNII's weight must meet a sum, which may lie outside float16's range. The others have no weight.
+@cases("cpu", "framework", ["GCN2Conv", "ChebIIConv", "APPNP", "APPNPConv", "LGConv"])
+def test_float16_autocast_multiplies_in_float16_and_sums_in_float32(adapter, name):
+    (layer, x), graph = build(adapter, name), Graph(*drawn())
+    wanted = call(adapter, layer, x, graph)
+    with Tally().counting() as found:
+        with torch.autocast("cpu", torch.float16):
+            out = call(adapter, layer, x, graph)
+        out.sum().backward()
+    dense, sums = set(), set()
+    for operator, inputs in found.operators:
+        if operator in PRODUCTS | SUMS:
+            is_sum = operator in SUMS or any(t.layout != torch.strided for t in inputs)
+            (sums if is_sum else dense).update(t.dtype for t in inputs if t.is_floating_point())
+    assert dense == {torch.float16}
+    assert torch.float16 not in sums
+    close(out, wanted, 1e-2)
+
+
+@pytest.mark.dgl
+def test_dgls_kernels_get_float32_under_autocast(monkeypatch):
+    import dgl
+
+    from gcn_ext.dgl import GraphConv
+
+    def spy(name, plain):
+        """On CUDA, each casts its inputs whenever autocast is on, in a backward pass too."""
+
+        def kernel(*args):
+            dtypes = [t.dtype for t in args if isinstance(t, Tensor)]
+            seen.add((name, *dtypes, (torch.ones(1, 1) @ torch.ones(1, 1)).dtype))
+            return plain(*args)
+
+        monkeypatch.setattr(dgl.ops, name, kernel)
+
+    seen, (edges, weight) = set(), drawn()
+    for name in "gspmm", "gsddmm":
+        spy(name, getattr(dgl.ops, name))
+    with torch.autocast("cpu", torch.float16):
+        out = GraphConv(4, 4)(Graph(edges, weight.requires_grad_()), torch.randn(N, 4))
+        out.sum().backward()
+    assert seen == {(name, *[torch.float32] * 3) for name in ("gspmm", "gsddmm")}
+    assert weight.grad.dtype == torch.float32
