@@ -297,7 +297,8 @@ def degrees(degree: Tensor) -> None:
         raise ValueError(
             f"`edge_weight` (or `degree`) gives node {node} a negative degree, "
             f"{degree[tuple(where)].item():g}, which has no square root. Pass `edge_weight.abs()` "
-            "(for a dense graph, its absolute values), or use a variant without symmetric normalisation."
+            "(for a dense graph, its absolute values), or use a variant without symmetric "
+            "normalisation."
         )
 
 

@@ -21,7 +21,7 @@ from strategies import LAPLACIANS, VARIANTS, random_graph
 
 import gcn_ext
 from gcn_ext import Graph, reference
-from gcn_ext.core import assemble as prepare
+from gcn_ext.core import prepare
 from gcn_ext.core import eigen
 from gcn_ext.kernels import cache
 
@@ -577,7 +577,7 @@ def test_loader_workers_inherit_a_warm_cache(adapter):
     "where",
     [
         "kernels.snapshot.Pattern",
-        "core.assemble.assemble",
+        "core.prepare.assemble",
         "kernels.cache.store",
         "kernels.pattern.Pattern.entries",
     ],

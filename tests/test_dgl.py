@@ -15,7 +15,7 @@ from torch.nn.utils import prune
 import gcn_ext
 from gcn_ext import dgl as ours
 from gcn_ext import reference
-from gcn_ext.core import assemble as prepare
+from gcn_ext.core import prepare
 
 pytestmark = [pytest.mark.dgl, pytest.mark.filterwarnings("ignore:lambda_max is not provided")]
 NORMS = ["both", "left", "right", "none"]

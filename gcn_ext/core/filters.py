@@ -94,8 +94,11 @@ def sgc(M: Operator, x: Tensor, K: int, weight: Weight, bias: Bias) -> Tensor:
     return smoothed(M, x, [0.0] * K + [1.0], weight, bias)
 
 
-def ssgc(M: Operator, x: Tensor, K: int, alpha: float, weight: Weight, bias: Bias) -> Tensor:
+def ssgc(M: Operator, x: Tensor, K: int, alpha: Any, weight: Weight, bias: Bias) -> Tensor:
     """(α I + (1 - α)/K Σ_{k=1..K} Mᵏ) X W + b."""
+    if isinstance(alpha, Tensor):  # perhaps learnable, and one for each node or feature
+        mean = polynomial(M, x, [0.0] + [1 / max(K, 1)] * K)
+        return mix(alpha * x.to_dense() + (1 - alpha) * mean, weight, bias)
     return smoothed(M, x, [alpha] + [(1 - alpha) / max(K, 1)] * K, weight, bias)
 
 

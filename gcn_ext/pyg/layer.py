@@ -107,6 +107,13 @@ class Passing(Layer, MessagePassing):
             )
         return x if count == 2 else x.movedim(dim, -2)
 
+    def _sources(self, x: Any) -> tuple[Tensor, Any]:
+        """`_inward` of features or of a pair's sources, and the `pair` that `read_graph` takes."""
+        if not isinstance(x, (tuple, list)) or len(x) != 2:
+            return self._inward(x), None
+        x, x_dst = x if self.flow == "source_to_target" else x[::-1]
+        return self._inward(x), (None if x_dst is None else self._inward(x_dst).size(-2),)
+
     def _outward(self, out: Tensor, x: Tensor, activation: Activation = None) -> Tensor:
         if out.dtype != x.dtype:
             out = out.to(x.dtype)

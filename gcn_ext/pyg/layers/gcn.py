@@ -108,11 +108,7 @@ class GCNConv(Passing, builtin.GCNConv):
         Returns:
             [..., N, out], with one row per destination node.
         """
-        pair = None
-        if isinstance(x, (tuple, list)) and len(x) == 2:
-            x, x_dst = x if self.flow == "source_to_target" else x[::-1]  # type: ignore[assignment]
-            pair = (None if x_dst is None else self._inward(x_dst).size(-2),)
-        h = self._inward(x)
+        h, pair = self._sources(x)
         M = self._operator(h, edge_index, edge_weight, degree, pair)
         (weight,) = self._weights((member(self, "lin"),), h)
         return self._outward(filters.gcn(M, h, weight, member(self, "bias")), h, self.activation)

@@ -110,8 +110,8 @@ class LGConv(_Relative, builtin.LGConv):
 
     @entry
     def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
-        x = self._inward(x)
-        return self._outward(self._operator(x, edge_index, edge_weight).step(x), x)
+        x, pair = self._sources(x)
+        return self._outward(self._operator(x, edge_index, edge_weight, None, pair).step(x), x)
 
 
 class ARMAConv(_Relative, builtin.ARMAConv):
