@@ -21,8 +21,7 @@ from strategies import LAPLACIANS, VARIANTS, random_graph
 
 import gcn_ext
 from gcn_ext import Graph, reference
-from gcn_ext.core import prepare
-from gcn_ext.core import eigen
+from gcn_ext.core import eigen, prepare
 from gcn_ext.kernels import cache
 
 NAMES = [name for name in INSTALLED if INSTALLED[name]]
