@@ -2,8 +2,11 @@
 
     python examples/node_classification.py
     python examples/node_classification.py --dataset Cora --variant all --plot cora.png
+    python examples/node_classification.py --dataset Cora --layer chebnet2 --plot filter.png
 
-The recipe is Kipf and Welling's. Test accuracy is taken at the epoch of least validation loss.
+`gcn` and `cheb` follow Kipf and Welling's recipe, and `chebnet2` that of He, Wei and Wen. `appnp`
+is the same network with personalised PageRank in place of the learned filter. Test accuracy is
+taken at the epoch of least validation loss.
 """
 
 import itertools
@@ -20,8 +23,17 @@ import torch.nn.functional as F
 from gcn_ext import measure
 
 LAPLACIANS = ["laplacian_sym", "laplacian_rw", "laplacian"]
-VARIANTS = {"gcn": ["sym", "rw", "self_loop", "sum", *LAPLACIANS], "cheb": LAPLACIANS}
+VARIANTS = {
+    "gcn": ["sym", "rw", "self_loop", "sum", *LAPLACIANS],
+    "cheb": LAPLACIANS,
+    "appnp": ["sym", "rw"],  # ten steps of an unnormalised matrix would blow up
+    "chebnet2": LAPLACIANS,
+}
+EPOCHS = {"gcn": 200, "cheb": 200, "appnp": 1000, "chebnet2": 1000}
 BUILTIN, HIDDEN, TERMS = "built-in", 16, 3
+WIDE = 64  # hidden units of APPNP and ChebNetII
+PATIENCE = 200  # epochs without a lower validation loss, after which training stops
+FREQUENCIES = torch.linspace(0, 1, 101)
 
 
 class Run(NamedTuple):
@@ -30,6 +42,7 @@ class Run(NamedTuple):
     losses: list
     val_accuracies: list
     embedding: torch.Tensor
+    response: torch.Tensor | None  # of a learned filter, at FREQUENCIES
 
 
 class BuiltinModel(torch.nn.Module):
@@ -59,9 +72,31 @@ class BuiltinModel(torch.nn.Module):
         return self.framework.call(self.convs[1], F.dropout(x.relu(), 0.5, self.training), graph)
 
 
-def build(framework, nodes, layer, variant):
-    """A model, and the graph to call it on."""
-    sizes = nodes.x.size(1), HIDDEN, 2, int(nodes.y.max()) + 1
+class PageRankModel(torch.nn.Module):
+    """APPNP: two linear layers, then ten steps of personalised PageRank."""
+
+    def __init__(self, framework, features, classes, variant):
+        super().__init__()
+        self.framework = framework
+        self.first, self.second = torch.nn.Linear(features, WIDE), torch.nn.Linear(WIDE, classes)
+        name = "APPNP" if framework.name == "pyg" else "APPNPConv"
+        if variant == BUILTIN:
+            options = {"cached": True} if framework.name == "pyg" else {}
+            self.pagerank = getattr(framework.builtin, name)(10, 0.1, **options)
+        else:
+            self.pagerank = getattr(framework.ours, name)(10, 0.1, variant=variant)
+
+    def forward(self, *inputs):
+        x, graph = inputs if self.framework.name == "pyg" else inputs[::-1]
+        x = x.clone()
+        F.dropout(x.values(), 0.5, self.training, inplace=True)  # the features stay sparse
+        x = self.second(F.dropout(self.first(x).relu(), 0.5, self.training))
+        return self.framework.call(self.pagerank, x, graph)
+
+
+def stack(framework, features, classes, layer, variant):
+    """Two graph layers."""
+    sizes = features, HIDDEN, 2, classes
     options = {"dropout": 0.5, "input_dropout": 0.5, "bias": False}
     options["variant"] = VARIANTS[layer][0] if variant == BUILTIN else variant
     options["weight_initializer"] = torch.nn.init.xavier_uniform_
@@ -69,24 +104,41 @@ def build(framework, nodes, layer, variant):
         model = framework.ours.GCN(*sizes, **options)
     else:
         model = framework.ours.ChebNet(*sizes, K=TERMS, **options)
-    graph = framework.graph(nodes.edge_index, len(nodes.x))
     if variant == BUILTIN:
         with torch.random.fork_rng([]):
             model = BuiltinModel(framework, layer, model)
-        if (framework.name, layer) == ("dgl", "gcn"):
-            graph = graph.add_self_loop()
-    return model.to(framework.device), graph
+    return model
 
 
-def train(framework, nodes, layer, variant, epochs, seed):
-    torch.manual_seed(seed)
-    model, graph = build(framework, nodes, layer, variant)
-    x, y = nodes.x.to(framework.device).to_sparse_csr(), nodes.y.to(framework.device)
-    first, second = (conv.parameters() for conv in model.convs)
-    optimiser = torch.optim.Adam(
-        [{"params": first, "weight_decay": 5e-4}, {"params": second}], 0.01
+def build(framework, nodes, args, variant):
+    """A model, and its optimiser."""
+    features, classes = nodes.x.size(1), int(nodes.y.max()) + 1
+    if args.layer == "chebnet2":
+        options = {"dropout": 0.5, "input_dropout": 0.5, "variant": variant}
+        options["filter_dropout"] = 0.8 if args.dataset == "Cora" else 0.5
+        model = framework.ours.ChebNetII(features, WIDE, 2, classes, **options)
+        groups = [(model.lins, 0.01, 5e-4), (model.filter, 0.001, 0.05)]
+    elif args.layer == "appnp":
+        model = PageRankModel(framework, features, classes, variant)
+        groups = [(model, 0.01, 5e-4)]
+    else:
+        model = stack(framework, features, classes, args.layer, variant)
+        groups = [(model.convs[0], 0.01, 5e-4), (model.convs[1], 0.01, 0)]
+    return model.to(framework.device), torch.optim.Adam(
+        {"params": part.parameters(), "lr": rate, "weight_decay": decay}
+        for part, rate, decay in groups
     )
+
+
+def train(framework, nodes, args, variant, seed):
+    torch.manual_seed(seed)
+    model, optimiser = build(framework, nodes, args, variant)
+    graph = framework.graph(nodes.edge_index, len(nodes.x))
+    if (framework.name, variant) == ("dgl", BUILTIN) and args.layer != "cheb":
+        graph = graph.add_self_loop()
+    x, y = nodes.x.to(framework.device).to_sparse_csr(), nodes.y.to(framework.device)
     times, losses, val_accuracies, least, best = [], [], [], torch.inf, None
+    epochs = args.epochs or EPOCHS[args.layer]
 
     def step():
         optimiser.zero_grad()
@@ -103,22 +155,33 @@ def train(framework, nodes, layer, variant, epochs, seed):
         val_accuracies.append(correct[nodes.val].mean().item())
         val_loss = F.cross_entropy(logits[nodes.val], y[nodes.val])
         if best is None or val_loss < least:
-            least, best = val_loss, (correct[nodes.test].mean().item(), logits.cpu())
-        if epoch == epochs or (sys.stderr.isatty() and epoch % 5 == 0):
+            least, best_epoch = val_loss, epoch
+            response = (
+                model.filter.response(FREQUENCIES).cpu() if args.layer == "chebnet2" else None
+            )
+            best = correct[nodes.test].mean().item(), logits.cpu(), response
+        done = epoch in (epochs, best_epoch + PATIENCE)
+        if done or (sys.stderr.isatty() and epoch % 5 == 0):
             status = f"{variant}, seed {seed}: epoch {epoch}/{epochs}, loss {losses[-1]:.3f}"
-            print(f"{status:<60}", end="\n" if epoch == epochs else "\r", file=sys.stderr)
-    return Run(best[0], statistics.median(times), losses, val_accuracies, best[1])
+            print(f"{status:<60}", end="\n" if done else "\r", file=sys.stderr)
+        if done:
+            break
+    return Run(best[0], statistics.median(times), losses, val_accuracies, *best[1:])
 
 
 def plot(runs, nodes, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(13, 4), layout="constrained")
-    loss, accuracy, embedding = figure.subplots(1, 3)
+    learned = any(run.response is not None for run in runs.values())
+    figure = Figure(figsize=(13 + 4 * learned, 4), layout="constrained")
+    loss, accuracy, embedding, *rest = figure.subplots(1, 3 + learned)
     for variant, run in runs.items():
         style = "k:" if variant == BUILTIN else "-"
         loss.semilogy(run.losses, style, label=variant, linewidth=1)
         accuracy.plot(run.val_accuracies, style, linewidth=1)
+        if learned:
+            rest[0].plot(FREQUENCIES, run.response, linewidth=1)
+            rest[0].set(title="Learned filter", xlabel="eigenvalue / λ", ylabel="gain")
     loss.set(title="Training loss", xlabel="epoch")
     accuracy.set(title="Validation accuracy", xlabel="epoch")
     figure.legend(loc="outside lower center", ncols=len(runs))
@@ -138,25 +201,28 @@ def main():
         "--variant", choices=[*VARIANTS["gcn"], "all"], help="default: the symmetric one"
     )
     parser.add_argument("--dataset", choices=["karate", "Cora", "CiteSeer"], default="karate")
-    parser.add_argument("--epochs", type=common.positive, default=200)
+    parser.add_argument("--epochs", type=common.positive, help="at most; default: 200 or 1000")
     parser.add_argument("--seeds", type=common.positive, default=1, help="runs to average")
     parser.add_argument("--no-builtin", action="store_true", help="skip the built-in layers")
-    parser.add_argument("--plot", metavar="FILE", help="save the learning curves and the embedding")
+    parser.add_argument(
+        "--plot",
+        metavar="FILE",
+        help="save the learning curves, the embedding and any learned filter",
+    )
     args = parser.parse_args()
     allowed = VARIANTS[args.layer]
     if args.variant not in (None, "all", *allowed):
         parser.error(f"--layer {args.layer} takes these variants: {', '.join(allowed)}")
     variants = allowed if args.variant == "all" else [args.variant or allowed[0]]
+    if not args.no_builtin and args.layer != "chebnet2":  # which neither framework has
+        variants = [*variants, BUILTIN]
     warnings.filterwarnings("ignore", "lambda_max is not provided")  # DGL's layer, at every call
 
     framework = common.Framework(args.framework, args.device)
     nodes = data.nodes(args.dataset, args.framework)
     runs = {
-        variant: [
-            train(framework, nodes, args.layer, variant, args.epochs, seed)
-            for seed in range(args.seeds)
-        ]
-        for variant in variants + [BUILTIN] * (not args.no_builtin)
+        variant: [train(framework, nodes, args, variant, seed) for seed in range(args.seeds)]
+        for variant in variants
     }
     print(f"\n{args.dataset}, {args.layer} layers through {args.framework}, {args.seeds} seed(s)")
     print(f"{'variant':<15}{'test accuracy':>16}{'ms per epoch':>14}")
