@@ -6,7 +6,7 @@
 
 `gcn` and `cheb` follow Kipf and Welling's recipe, and `chebnet2` that of He, Wei and Wen. `appnp`
 is the same network with personalised PageRank in place of the learned filter. Test accuracy is
-taken at the epoch of least validation loss.
+taken at the epoch of least validation loss, and training stops 200 epochs after it.
 """
 
 import itertools

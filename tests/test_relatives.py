@@ -212,7 +212,6 @@ def drawn_options(data, kind, without=()):
 
 
 @kinds()
-@few
 @given(graph=graphs(min_nodes=1), widths=st.sampled_from(WIDTHS), data=st.data())
 def test_each_is_its_built_in(kind, graph, widths, data):
     options = drawn_options(data, kind)
