@@ -47,7 +47,6 @@ _GLOBAL_HOOKS = tuple(
     for name in ("forward_pre", "forward", "backward_pre", "backward")
 )
 _AUTOCAST_BY_DEVICE = hasattr(torch, "get_autocast_dtype")  # from torch 2.4
-_NOTHING = contextlib.nullcontext()
 
 
 def traced() -> bool:
@@ -100,7 +99,8 @@ def saving_hooked() -> bool:
 
 def lasting() -> contextlib.AbstractContextManager[Any]:
     """Make tensors that a later call can use in any grad mode."""
-    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else _NOTHING
+    leaves = not compiling() and torch.is_inference_mode_enabled()
+    return torch.inference_mode(False) if leaves else contextlib.nullcontext()
 
 
 def last_use(ctx: Any, name: str) -> Any:

@@ -545,7 +545,15 @@ def test_edge_dropout_on_a_sparse_matrix(kind):
     graph = random_graph()
     A = reference.adjacency(*graph[1:], num_nodes=12)
     for matrix in A.to_sparse_csr(), A.to_sparse():
-        agree(kind, *kind.pair(dropout=0.4), graph.features(5), matrix)
+        theirs, ours = kind.pair(K=2, alpha=0.0, dropout=0.4)
+        x = graph.features(5)
+        wanted = theirs.eval()(x, matrix)
+        close(ours.eval()(x, matrix), wanted)
+        ours.train().K = theirs.K = 1
+        M = theirs(torch.eye(12).double(), matrix)
+        draws = torch.stack([ours(torch.eye(12).double(), matrix) for _ in range(40)])
+        close(draws, (draws != 0) * M / 0.6)
+        assert (draws != 0).sum() / (40 * M.count_nonzero()) == pytest.approx(0.6, abs=0.05)
 
 
 @kinds("SSGConv", "APPNP", "GCN2Conv")

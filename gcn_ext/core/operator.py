@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gcn_ext import checks, modes
 from gcn_ext.core.prepare import Preparing
-from gcn_ext.kernels import arrays, backend, compiled, routes
+from gcn_ext.kernels import arrays, compiled, routes
 from gcn_ext.kernels.call import entry
 from gcn_ext.kernels.linear import combine
 from gcn_ext.kernels.pattern import Complete
@@ -77,9 +77,9 @@ class Operator(Preparing):
         matrix = self._matrix(arrays.wide(dtype))
         diagonal, other = matrix.diagonal is not None, self._copy()
         listed = matrix.tensors()
-        # Without its loops, one seed drops what it drops in the built-in. But a GPU would wait.
-        cheap = modes.eager() and not backend.on_device(listed.edges.src)
-        if self._fixed is None and (cheap or type(listed.edges) is Complete):
+        # Without its loops, one seed drops what it drops in the built-in. Finding them reads ids.
+        readable = modes.readable(listed.edges.src)
+        if self._fixed is None and (readable or type(listed.edges) is Complete):
             listed = listed.listed()[0]
         other._fixed = listed.from_entries(dropout(listed.entries(diagonal)), diagonal)
         return other

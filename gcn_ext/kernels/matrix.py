@@ -113,10 +113,7 @@ class Matrix:
             matrix = Matrix(edges, self.dtype, values, diagonal=diagonal)
         if self.diagonal is None or not edges.loops:
             return matrix, None
-        modes.refuse_capture(edges.src, "A hook or another `aggr`", "Run this layer eagerly.")
-        places = (edges.src != edges.dst).nonzero().squeeze(1)
-        links = edges.like(edges.src[places], edges.dst[places])
-        links.loops = False
+        links, places = edges.links()
         values = arrays.take(matrix.values, places)
         return Matrix(links, self.dtype, values, matrix.dst, matrix.src, matrix.diagonal), places
 

@@ -106,6 +106,16 @@ class Pattern:
             self.total("in", arrays.where(is_loop, 1.0, 0.0)) if self.zeros_count else own
         ) != 0
 
+    def links(self) -> tuple["Pattern", Tensor]:
+        """The edges between two nodes, and their places among all."""
+        if "links" not in self.memo:
+            modes.refuse_capture(self.src, "A hook or another `aggr`", "Run this layer eagerly.")
+            with modes.lasting():
+                places = (self.src != self.dst).nonzero().squeeze(1)
+                links = self.like(self.src[places], self.dst[places])
+            links.loops, self.memo["links"] = False, (links, places)
+        return self.memo["links"]
+
     def entries(self, diagonal: bool) -> tuple[Array, Array]:
         """The rows and columns of a matrix with these edges, then its diagonal if it has one."""
         if not diagonal:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from gcn_ext import modes
+from gcn_ext.kernels.snapshot import PLAIN
 
 Coefficients = Tensor | Sequence[float]
 Sum = Callable[[Any, Tensor, Any], Tensor]  # (M, x, c) -> Σ_k c_k P_k(M) x
@@ -16,7 +17,12 @@ Terms = Callable[[Any, Tensor, int], Iterator[Tensor]]  # (M, x, K) -> each P_k(
 def apply(operator: Any, x: Tensor, coefficients: Coefficients, total: Sum, terms: Terms) -> Tensor:
     learnable = isinstance(coefficients, Tensor) and coefficients.requires_grad
     if (learnable or x.requires_grad) and modes.eager() and modes.recording():
-        if operator.is_constant() and type(x) in (Tensor, torch.nn.Parameter):
+        weight = operator.graph.weight
+        if (
+            operator.is_constant()
+            and type(x) in PLAIN
+            and (weight is None or type(weight) in PLAIN)
+        ):
             return _Polynomial.apply(x, coefficients, operator, total, terms)
     return total(operator, x, coefficients)
 
