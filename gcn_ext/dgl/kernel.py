@@ -18,6 +18,8 @@ _from_coo = getattr(getattr(dgl, "heterograph_index", None), "create_unitgraph_f
 class GraphLayout:
     """A DGL graph of our own with one edge per entry, so that the caller's is never touched."""
 
+    sorts = False
+
     def __init__(self, rows: Array, columns: Array, shape: tuple[int, int], loops: int) -> None:
         dst, src = (arrays.tensor(ids).int().contiguous() for ids in (rows, columns))
         if _from_coo is None:

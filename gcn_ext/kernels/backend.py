@@ -17,6 +17,10 @@ class Layout(Protocol):
     With `loops`, the entries on the diagonal among the first so many are zeros, and may be skipped.
     """
 
+    @property
+    def sorts(self) -> bool:
+        """Whether it puts values in another order, which its transpose might not have to."""
+
     def __init__(self, rows: Array, columns: Array, shape: tuple[int, int], loops: int) -> None: ...
 
     def load(self, values: Array) -> Any:

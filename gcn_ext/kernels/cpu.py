@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gcn_ext.kernels import arrays, buffers, csr
@@ -35,8 +36,9 @@ class BagLayout:
         if type(rows) is not np.ndarray:
             row, column = rows.int().numpy(), columns.int().numpy()
             if not loops and (row[1:] >= row[:-1]).all():  # as blocks and sparse features come
-                starts = torch.arange(height + 1, dtype=rows.dtype, device="cpu")
-                self.pointers = torch.searchsorted(rows, starts, out_int32=True)
+                self.pointers = F.pad(
+                    rows.bincount(minlength=height).cumsum(0, dtype=torch.int32), (1, 0)
+                )
                 self.columns, self.order = columns.int(), None
                 return
             rows, columns = row, column
@@ -48,6 +50,10 @@ class BagLayout:
             pointers, columns, order = pointers[:-1], columns[: pointers[-2]], order[: pointers[-2]]
         self.pointers, self.columns = torch.from_numpy(pointers), torch.from_numpy(columns)
         self.order = order
+
+    @property
+    def sorts(self) -> bool:
+        return self.order is not None
 
     def load(self, values: Array) -> tuple[Tensor, Tensor, Tensor]:
         if self.order is None:

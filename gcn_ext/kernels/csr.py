@@ -36,6 +36,8 @@ class CsrLayout:
     that duplicates leave holds zeros, in a few spare rows below the matrix.
     """
 
+    sorts = False
+
     def __init__(self, rows: Array, columns: Array, shape: tuple[int, int], loops: int) -> None:
         rows, columns, (self.height, width) = arrays.tensor(rows), arrays.tensor(columns), shape
         keys, order = columns.long().add(rows, alpha=width).sort()

@@ -135,8 +135,11 @@ def sample(left: Tensor, right: Tensor, matrix: Matrix, backend: Backend) -> Ten
     count = matrix.edges.src.shape[0] + matrix.has_diagonal() * matrix.edges.num_dst
     if not count or not left.numel():
         return left.new_zeros((count,) if left.ndim == 2 else (count, left.size(1), 1))
-    layout = _layout(matrix, backend, False)
-    return layout.sample(left.detach().contiguous(), right.detach().contiguous())
+    layout, left, right = _layout(matrix, backend, False), left.detach(), right.detach()
+    # Edges often come sorted by source, and the transpose then gives them in that order.
+    if layout.sorts and not (transposed := _layout(matrix, backend, True)).sorts:
+        layout, left, right = transposed, right, left
+    return layout.sample(left.contiguous(), right.contiguous())
 
 
 class _Sample(torch.autograd.Function):

@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from gcn_ext import modes
 from gcn_ext.kernels import arrays, product
 from gcn_ext.kernels.backend import Backend
 from gcn_ext.kernels.matrix import Matrix
 from gcn_ext.kernels.pattern import Pattern
 
 _ALONE_FROM = 2**16  # edges; a sample with so many repays a call of its own
+_UNVIEWED_FROM = 2**14  # numbers
 
 
 def in_order(
@@ -23,12 +26,30 @@ def in_order(
     """
     rest = [dim for dim in range(x.ndim - last) if dim not in first]
     order = [*first, *sorted(rest, key=x.stride().__getitem__, reverse=True), *[x.ndim - 1] * last]
-    return function(x.permute(order)).permute([order.index(dim) for dim in range(x.ndim)])
+    out, back = function(x.permute(order)), [order.index(dim) for dim in range(x.ndim)]
+    if out.requires_grad and out.numel() >= _UNVIEWED_FROM and modes.recording():
+        return _Permuted.apply(out, back, order)
+    return out.permute(back)
+
+
+class _Permuted(torch.autograd.Function):
+    """`permute`, but no view to autograd, which copies the gradient of a write to a view."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, order: list[int], back: list[int]) -> Tensor:
+        ctx.back = back
+        return x.permute(order).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad.permute(ctx.back), None, None
 
 
 def multiply(x: Tensor, matrix: Matrix, backend: Backend, flipped: bool) -> Tensor:
     """The product with `x` of [..., N, F], which broadcasts against `matrix.samples()`."""
     edges, shape = matrix.edges, matrix.samples()
+    if x.ndim == 2 and not shape:
+        return product.fused(x, matrix, backend, flipped)
     x = x.expand(torch.broadcast_shapes(x.shape, shape)) if shape else x
     nodes, height = x.ndim - 2, edges.num_src if flipped else edges.num_dst
     own = [dim + x.ndim - len(shape) for dim, size in enumerate(shape) if size != 1]
