@@ -24,7 +24,8 @@ def assemble(graph: Snapshot, convention: str, dtype: torch.dtype, degree: Any, 
     check = in_numpy or modes.readable(edges.src)
     if weight is not None:
         weight = weight.to(dtype)
-        if check and graph.signed:
+        later = rule.counted and edges.is_per_feature(weight)
+        if check and graph.signed and not later:  # `GraphConv` checks those by its result
             checks.finite("edge_weight", weight)
     if degree is not None:
         degree = arrays.column(degree.to(dtype), weight)

@@ -145,10 +145,11 @@ class Graph:
         if weight is None:
             return None
         checked = forms.WEIGHTS[reader](weight, count, device)
-        if not _is_followed(weight):
-            return checked.clone() if checked.ndim > 1 and checked.size(-1) > 1 else checked
-        if modes.readable(weight):
+        per_feature = checked.ndim > 1 and checked.size(-1) > 1
+        if (per_feature or _is_followed(weight)) and modes.readable(weight):
             checks.finite("edge_weight", weight)
+        if not _is_followed(weight):
+            return checked.clone() if per_feature else checked
         self._followed = weight, reader
         return None
 

@@ -9,7 +9,7 @@ from gcn_ext.core.conventions import Convention
 from gcn_ext.kernels import arrays
 from gcn_ext.kernels.arrays import Array, where
 from gcn_ext.kernels.matrix import Matrix
-from gcn_ext.kernels.pattern import Pattern, Side
+from gcn_ext.kernels.pattern import Complete, Pattern, Side
 
 
 def normalise(
@@ -25,7 +25,8 @@ def normalise(
     Without `check`, a negative degree under a root gives NaN.
     """
     a, b = rule.dst_power, rule.src_power
-    links, own = with_loops(edges, weight, rule, dtype)  # Â = links + diag(own)
+    # Â = links + diag(own)
+    links, own = with_loops(edges, weight, rule, dtype, apart=degree is not None)
     if not (a or b or rule.laplacian or degree is not None):
         return Matrix(edges, dtype, links, diagonal=own)
 
@@ -54,14 +55,20 @@ def normalise(
 
 
 def with_loops(
-    edges: Pattern, weight: Array, rule: Convention, dtype: torch.dtype
+    edges: Pattern, weight: Array, rule: Convention, dtype: torch.dtype, apart: bool = False
 ) -> tuple[Array, Array]:
-    """Â's weights off the diagonal, and its diagonal, which is None if the rule leaves A alone."""
+    """Â as weights on the edges, plus a diagonal that stands for the self-loops, or None."""
     if rule.loops == "keep" and not rule.fill and not rule.laplacian:
         return weight, None
     fill = float(rule.fill)
     if not edges.loops:
         return weight, fill
+    if (
+        isinstance(edges, Complete)
+        and rule.loops in ("sum", "last")
+        and not (apart or rule.laplacian)
+    ):
+        return edges.filled(weight, fill), None
     values = edges.ones(dtype) if weight is None else weight
     links = edges.without_loops(values)
     if rule.loops == "drop" or (rule.loops == "last" and weight is None and fill == 1):

@@ -16,6 +16,10 @@ try:
 except ImportError:
     coo_tocsr = None
 
+# MKL's CSR product is the faster one for narrow features, given enough entries to repay its set-up.
+_MKL = torch.backends.mkl.is_available()
+_MANY = 2**15
+
 
 def _by_row(rows: Array, columns: Array, size: int) -> tuple[Array, Array, Array]:
     """CSR pointers and columns, and the place that each entry came from."""
@@ -65,6 +69,8 @@ class BagLayout:
         return self.pointers, self.columns, values
 
     def sample(self, left: Tensor, right: Tensor) -> Tensor:
+        if (missing := 8 - left.size(1)) > 0:  # narrower rows miss the vector instructions
+            left, right = F.pad(left, (0, missing)), F.pad(right, (0, missing))
         grouped = csr.sample(self.pointers, self.columns, left, right)
         if self.order is None:
             return grouped
@@ -78,8 +84,15 @@ def _multiply(x: Tensor, matrix: tuple[Tensor, Tensor, Tensor], whole: bool = Fa
         return buffers.by_rows(
             lambda *rows: _multiply(x, _part(matrix, *rows), True), count, width, x
         )
-    if x.dtype is torch.float64:  # for which `embedding_bag` has no tuned kernel
-        return torch.sparse.mm(csr.matrix(pointers, columns, values, (count, len(x))), x, "sum")
+    double = x.dtype is torch.float64  # for which `embedding_bag` has no tuned kernel
+    if (
+        width <= (16 if double else 7)
+        and _MKL
+        and (double or values.numel() > max(4 * count, _MANY))
+    ):
+        return csr.BACKEND.multiply(x, (csr.matrix(*matrix, (count, len(x))), count))
+    if double:
+        return torch.sparse.mm(csr.matrix(*matrix, (count, len(x))), x, "sum")
     return torch.embedding_bag(x, columns, pointers, False, 0, False, values, True)[0]
 
 

@@ -18,6 +18,9 @@ _ONEDNN = (
 _DILATION = 2  # changes nothing in a 1×1 kernel, but makes torch choose oneDNN on one thread too
 _BATCH = 16
 _LEAST = 256  # rows
+FROM = 2**25  # multiplications
+_MOST_GRAPH_SHAPES = 8
+_graph_shapes: set[torch.Size] = set()
 
 
 def convolves(x: Tensor, weight: Tensor) -> bool:
@@ -28,6 +31,22 @@ def convolves(x: Tensor, weight: Tensor) -> bool:
         and x.numel() > x.size(-1) * max(min(weight.shape), _LEAST)
         and bool(torch.backends.mkldnn.enabled)
     )
+
+
+def takes_graph(matrix: Tensor, x: Tensor) -> bool:
+    """Whether to use oneDNN for `matrix @ x`. Each size is a new shape, so only a few may."""
+    if (
+        not modes.eager()
+        or not x.is_cpu
+        or type(x) is not Tensor
+        or matrix.numel() * x.size(1) < FROM
+    ):
+        return False
+    if type(matrix) not in (Tensor, torch.nn.Parameter) or not convolves(matrix, x.T):
+        return False
+    if len(_graph_shapes) < _MOST_GRAPH_SHAPES:
+        _graph_shapes.add(x.shape)
+    return x.shape in _graph_shapes
 
 
 def _rounded(count: int) -> tuple[int, int]:
@@ -108,8 +127,8 @@ def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
         out = conv2d_weight(*images, dilation=_DILATION).flatten(1)
     elif tall:  # or the partial sums would outweigh the inputs
         out = (grad[:even].view(_BATCH, -1, outputs).mT @ x[:even].view(_BATCH, -1, inputs)).sum(0)
-    else:
-        return grad.T @ x
+    else:  # in the weight's own layout
+        return grad.T @ x if weight.stride(1) == 1 else (x.T @ grad).T
     return out.addmm_(grad[even:].T, x[even:])
 
 

@@ -15,7 +15,7 @@ from gcn_ext.kernels.snapshot import PLAIN
 # [out, in], or a module to call because it is more than its weight.
 Weight = Tensor | Callable[[Tensor], Tensor]
 
-_LARGE_FROM = 2**25  # multiplications
+_LARGE_FROM = large.FROM
 _COPY_FROM = 1024  # rows; fewer do not repay a copy of the weight
 _JOIN_BELOW = 2**16  # numbers in a term; so few cost less to copy than to multiply apart
 

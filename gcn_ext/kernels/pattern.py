@@ -181,6 +181,13 @@ class Complete(Pattern):
         own = weight.diagonal(0, -2, -1).unsqueeze(-1)
         return own, own != 0
 
+    def filled(self, weight: Tensor, fill: float) -> Tensor:
+        """`weight`, with `fill` at the zeros of its diagonal."""
+        own = weight.diagonal(0, -2, -1)
+        if modes.eager() and not backend.on_device(weight) and own.all():
+            return weight
+        return weight.diagonal_scatter(own.masked_fill(own == 0, fill), 0, -2, -1)
+
     def listed(self, weight: Tensor) -> tuple[Pattern, Tensor]:
         """The same graph as a list of edges. A learnable matrix lists its zeros too."""
         if weight.requires_grad or not modes.readable(weight):

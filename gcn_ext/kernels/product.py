@@ -135,6 +135,9 @@ def sample(left: Tensor, right: Tensor, matrix: Matrix, backend: Backend) -> Ten
     count = matrix.edges.src.shape[0] + matrix.has_diagonal() * matrix.edges.num_dst
     if not count or not left.numel():
         return left.new_zeros((count,) if left.ndim == 2 else (count, left.size(1), 1))
+    if left.shape[1:] == (1,):  # two gathers are faster than any sampled product
+        rows, columns = matrix.edges.tensors().entries(matrix.has_diagonal())
+        return left.flatten().index_select(0, rows) * right.flatten().index_select(0, columns)
     layout, left, right = _layout(matrix, backend, False), left.detach(), right.detach()
     # Edges often come sorted by source, and the transpose then gives them in that order.
     if layout.sorts and not (transposed := _layout(matrix, backend, True)).sorts:

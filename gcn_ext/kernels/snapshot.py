@@ -313,7 +313,8 @@ def inspect(
 ) -> bool:
     """Check the weights and the batch, and return whether the graph is then `signed`."""
     signs, splits = [], []
-    if weight is not None and weight.numel():
+    unread = graph.edges.is_per_feature(weight)  # whoever uses so many looks at them
+    if weight is not None and weight.numel() and not unread:
         values = weight.detach()
         low, high = torch.aminmax(values if values.dtype == torch.float64 else values.float())
         signs.append(((low >= 0) & (high <= _LARGEST)).logical_not())
@@ -323,7 +324,7 @@ def inspect(
         src, dst = (batch[ids.clamp(0, len(batch) - 1)] for ids in (edges.src, edges.dst))
         splits = [(src != dst).any(), (batch < 0).any()]
     if not _any([*doubts, *signs, *splits]):
-        return graph.signed
+        return graph.signed or unread
     if _any(doubts):
         raise _Doubt
     if batch is not None and _any(splits):

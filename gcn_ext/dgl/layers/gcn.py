@@ -6,7 +6,7 @@ from typing import Any
 import dgl.nn.pytorch as builtin
 from torch import Tensor
 
-from gcn_ext import checks
+from gcn_ext import checks, modes
 from gcn_ext.core import filters
 from gcn_ext.core.conventions import CONVENTIONS, VARIANTS
 from gcn_ext.dgl.graph import read_graph
@@ -96,13 +96,17 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         x = self._inward(source[:, None] if flat else source)
         given = read_graph(graph, edge_weight, x, pair=feat_dst is not source, per_feature=True)
         weight = self._weight(weight, x)
-        if given.weight is not None and given.edges.is_per_feature(given.weight):
+        if per_feature := given.edges.is_per_feature(given.weight):
             _check_width(given.weight, x.size(-1) if weight is None else min(weight.shape))
             x = x.to_dense()
         if degree is not None:
             degree = checks.vector("degree", degree, x.size(-2), "input node", x.device)
         M = self._operator(x, given, "dgl " + self._norm, degree)
-        out = self._outward(filters.gcn(M, x, weight, member(self, "bias")), x, self._activation)
+        out = filters.gcn(M, x, weight, member(self, "bias"))
+        # Reading every weight would cost a fifth of the step, and a bad one shows in the result.
+        if per_feature and modes.readable(x) and not out.detach().sum().isfinite():
+            checks.finite("edge_weight", given.weight.movedim(-2, 0))  # type: ignore[union-attr]
+        out = self._outward(out, x, self._activation)
         return out.squeeze(1) if flat else out
 
     def _weight(self, external: Any, feat: Tensor) -> Tensor | None:
@@ -129,7 +133,7 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         return f"in={self._in_feats}, out={self._out_feats}{self._variant_repr()}"
 
 
-def _check_width(edge_weight: Tensor, width: int) -> None:
+def _check_width(edge_weight: Any, width: int) -> None:
     if width not in (1, edge_weight.size(-1)):
         raise ValueError(
             f"`edge_weight` must have shape [E], or broadcast against messages of width {width}, "
