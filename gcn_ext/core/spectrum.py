@@ -128,6 +128,8 @@ def read_lambda(value: Any, samples: bool = False) -> LambdaMax:
 
 
 def _number(value: Any, zero: bool) -> float:
+    if type(value) in (float, int) and 0 < value < math.inf:
+        return float(value)
     if isinstance(value, Tensor) and value.numel() == 1:
         value = value.item()
     if isinstance(value, (float, int, Real)) and not isinstance(value, bool):

@@ -58,4 +58,4 @@ def _read_weight(weight: Any, count: int, x: Tensor, per_feature: bool) -> Tenso
 
 def batch_size(graph: Any) -> int | None:
     """The number of graphs, unless only a `batch` vector tells."""
-    return graph._batch_size if isinstance(graph, Graph) else graph.batch_size
+    return graph._batch_size if isinstance(graph, Graph) else getattr(graph, "batch_size", None)

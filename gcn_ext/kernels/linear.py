@@ -113,7 +113,7 @@ def combine(out: Tensor, a: Any, terms: Any) -> Tensor:
             out = out.lerp_(y, b)
         else:
             out = out.mul_(a).add_(y, alpha=b)
-        a = 1.0
+        a, y = 1.0, None  # freed before the next is made
     return out if a == 1 else out.mul_(a) if out.numel() else out * a
 
 

@@ -18,20 +18,28 @@ from gcn_ext.nn.chebyshev import ChebIIBase, Chebyshev, TemporalBase
 from gcn_ext.nn.layer import Activation, Initializer
 
 
+def _per_graph(values: Any, graph: Any) -> Any:
+    """`values`, if they fit the batch, and as a float if they are one number, as in `[2] * size`."""
+    if isinstance(values, tuple):
+        found, same = len(values), values[0] > 0 and len(set(values)) == 1
+    else:
+        found, same = values.numel() if values.shape[1:] in ((), (1,)) else values.size(1), False
+    size = 1 if found == 1 else batch_size(graph)
+    if size not in (None, 1, found):
+        raise ValueError(
+            f"`lambda_max` has {found} entries, but `graph` holds {size} graph(s). Pass one "
+            "number, or one per graph."
+        )
+    return values[0] if same and size == found else values
+
+
 class _Spectral(Chebyshev, DGLLayer):
     def _laplacian(self, x: Tensor, graph: Any, weight: Any, lambda_max: Any) -> Operator:
         """This layer's L̃, on the caller's graph over `x`."""
         lambda_max = self._lambda(lambda_max, self._variant_or("dgl cheb"), signed=True)
+        if isinstance(lambda_max, (tuple, Tensor)):
+            lambda_max = _per_graph(lambda_max, graph)
         given = read_graph(graph, weight, x, batched=not isinstance(lambda_max, float))
-        if isinstance(lambda_max, (tuple, Tensor)) and given.batch is not None:
-            found = len(lambda_max) if isinstance(lambda_max, tuple) else lambda_max.numel()
-            if isinstance(lambda_max, Tensor) and lambda_max.shape[1:] not in ((), (1,)):
-                found = lambda_max.size(1)
-            if (size := batch_size(graph)) is not None and found not in (1, size):
-                raise ValueError(
-                    f"`lambda_max` has {found} entries, but `graph` holds {size} graph(s). Pass "
-                    "one number, or one per graph."
-                )
         return self._operator(x, given, "dgl cheb", None, lambda_max)
 
 
