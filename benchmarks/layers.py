@@ -1,7 +1,8 @@
 """One layer, or a few in a row, beside every peer at its best.
 
 A step is forward plus backward. In a fresh row, building and preparing the graph is inside the
-time, for everyone. The floor is the row's dense products alone.
+time, for everyone. The floor is the row's dense products alone. Features are random, except in the
+rows with Cora's own words, which come as a dense tensor of mostly zeros, and in its whole model.
 """
 
 from functools import partial

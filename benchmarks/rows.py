@@ -24,7 +24,7 @@ class Row(NamedTuple):
     widths: tuple[int, ...]
     terms: int = 1
     x_grad: bool = True
-    mode: str = "train"  # or "inference", "learnable", "temporal", "model"
+    mode: str = "train"  # or "inference", "learnable", "temporal", "model", "words"
 
 
 def gcn(name, graph, *widths, x_grad=True, mode="train", **options):
@@ -70,6 +70,8 @@ ROWS = [
     gcn("Cora", graphs.cora_edges, 16, 7),
     cheb("Cora", graphs.cora_edges, 3, 1433, 16, x_grad=False),
     cheb("Cora", graphs.cora_edges, 3, 16, 7),
+    gcn("Cora's own words", graphs.cora_edges, 1433, 16, x_grad=False, mode="words"),
+    gcn("Cora's own words", graphs.cora_edges, 1433, 128, x_grad=False, mode="words"),
     gcn("medium", medium, 500, 64),
     gcn("medium", medium, 64, 64),
     cheb("medium", medium, 3, 64, 64),
@@ -140,6 +142,8 @@ class Problem:
         nodes = max(sample[0].num_src for sample in samples)
         shapes = [(32, nodes, w, 12) if row.mode == "temporal" else (nodes, w) for w in row.widths]
         self.x, self.grad = torch.randn(shapes[0], **self.to), torch.randn(shapes[-1], **self.to)
+        if row.mode == "words":
+            self.x = data.cora().x.to(**self.to)
         if row.mode == "model":
             self.cora = data.cora().clone().to(device)
             self.x = self.cora.x.to(dtype).to_sparse_csr()

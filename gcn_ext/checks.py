@@ -240,7 +240,7 @@ def rows(name: str, x: Tensor, num_nodes: int) -> None:
     if x.shape[-2] != num_nodes:
         raise ValueError(
             f"`{name}` has {x.size(-2)} nodes, but the graph's `num_nodes` is {num_nodes}. Pass "
-            f"one row for each source node (on a shard, each of its `num_local_nodes`), or make "
+            f"one row for each source node (on a shard, each of its num_local_nodes), or make "
             f"the graph with `num_nodes={x.size(-2)}`."
         )
 

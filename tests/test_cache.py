@@ -575,7 +575,7 @@ def test_loader_workers_inherit_a_warm_cache(adapter):
 @pytest.mark.parametrize(
     "where",
     [
-        "kernels.snapshot.Pattern",
+        "kernels.reading.Pattern",
         "core.prepare.assemble",
         "kernels.cache.store",
         "kernels.pattern.Pattern.entries",

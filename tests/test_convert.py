@@ -88,7 +88,7 @@ def cases(framework=""):
 def rows(*table):
     """Rows that start with a layer's name and options."""
     return [
-        pytest.param(Case(name), *rest, marks=getattr(pytest.mark, name[:3]), id=f"{name}{rest[0]}")
+        pytest.param(Case(name), *rest, marks=getattr(pytest.mark, name[:3]), id=name)
         for name, *rest in table
     ]
 

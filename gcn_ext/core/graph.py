@@ -9,7 +9,7 @@ from gcn_ext import checks, modes
 from gcn_ext.core.conventions import LAPLACIANS, VARIANTS
 from gcn_ext.core.operator import Operator
 from gcn_ext.core.spectrum import LambdaMax, read_lambda
-from gcn_ext.kernels import arrays, compiled, forms, snapshot
+from gcn_ext.kernels import arrays, compiled, dgl_arrays, forms, reading, weights
 from gcn_ext.kernels.call import entry
 from gcn_ext.kernels.pattern import Complete, Kind
 from gcn_ext.kernels.snapshot import Snapshot
@@ -56,7 +56,7 @@ class Graph:
             edge_index = edge_index.clone()
             weight, batch = (t if t is None else t.clone() for t in (weight, batch))
         sizes = None if num_nodes is None else (num_nodes, num_nodes)
-        self._hold(snapshot.read((edge_index,), "src_dst", sizes, "square", weight, batch))
+        self._hold(reading.read((edge_index,), "src_dst", sizes, "square", weight, batch))
 
     @classmethod
     @entry
@@ -77,10 +77,10 @@ class Graph:
     @entry
     def from_dgl(cls, graph: Any, edge_weight: Tensor | None = None) -> "Graph":
         """A DGL graph with one edge type, a batch or a block. Weights per sample are [E, B, 1]."""
-        ours, (ids, form, sizes, kind) = object.__new__(cls), forms.dgl_ids(graph)
+        ours, (ids, form, sizes, kind) = object.__new__(cls), dgl_arrays.read_ids(graph)
         weight = ours._follow(edge_weight, "dgl", ids[1].size(0), ids[1].device)
-        batch, ours._batch_size = forms.dgl_batch(graph, kind, sizes[1])
-        return ours._hold(snapshot.read(ids, form, sizes, kind, weight, batch, "graph"))
+        batch, ours._batch_size = dgl_arrays.read_batch(graph, kind, sizes[1])
+        return ours._hold(reading.read(ids, form, sizes, kind, weight, batch, "graph"))
 
     @property
     def num_nodes(self) -> int:
@@ -177,7 +177,7 @@ class Graph:
                 weight = forms.WEIGHTS[reader](source, len(ids), ids.device)
         if view is not None:
             graph = self._view(graph, *view)
-        return snapshot.attach(graph, weight, batch)
+        return weights.attach(graph, weight, batch)
 
     def _view(self, graph: Snapshot, kind: Kind, reverse: bool) -> Snapshot:
         keep = graph is self._snapshot and graph.checked and modes.eager()

@@ -13,7 +13,8 @@ from gcn_ext import modes
 from gcn_ext.core.assemble import assemble
 from gcn_ext.kernels import cache, compiled, forms, routes
 from gcn_ext.kernels.matrix import Matrix
-from gcn_ext.kernels.snapshot import Snapshot, is_constant
+from gcn_ext.kernels.snapshot import Snapshot
+from gcn_ext.kernels.weights import is_constant
 
 Self = TypeVar("Self", bound="Preparing")
 

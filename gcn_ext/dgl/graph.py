@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gcn_ext import checks
 from gcn_ext.core.graph import Graph
-from gcn_ext.kernels import forms, snapshot
+from gcn_ext.kernels import dgl_arrays, reading
 from gcn_ext.kernels.snapshot import Snapshot
 
 
@@ -32,19 +32,19 @@ def read_graph(
         if weight is None and found.weight is not None:
             checks.samples("feat", x, found.weight.shape[:-2])
         return found
-    ids, form, sizes, kind = forms.dgl_ids(graph)
+    ids, form, sizes, kind = dgl_arrays.read_ids(graph)
     checks.rows("feat", x, sizes[0])
     if not (x.is_cpu and ids[1].is_cpu):
         checks.device("graph", ids[1], x.device)
     if weight is not None:
         weight = _read_weight(weight, ids[1].shape[0], x, per_feature)
-    batch = forms.dgl_batch(graph, kind, sizes[1])[0] if batched else None
+    batch = dgl_arrays.read_batch(graph, kind, sizes[1])[0] if batched else None
     kind = "bipartite" if pair and kind == "square" else kind
-    return snapshot.read(ids, form, sizes, kind, weight, batch, "graph")
+    return reading.read(ids, form, sizes, kind, weight, batch, "graph")
 
 
 def _read_weight(weight: Any, count: int, x: Tensor, per_feature: bool) -> Tensor:
-    found = forms.dgl_weight(weight, count, x.device)
+    found = dgl_arrays.read_weight(weight, count, x.device)
     if found.ndim == 1 or (found.numel() == count > 0 and found.ndim <= x.ndim):
         return found.reshape(count) if found.ndim > 1 else found
     if not per_feature and (found.ndim != 3 or found.size(-1) != 1):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gcn_ext import modes
-from gcn_ext.kernels import cpu, snapshot
+from gcn_ext.kernels import cpu, reading
 from gcn_ext.kernels import product as fused
 from gcn_ext.kernels.matrix import Matrix
 from gcn_ext.kernels.pattern import Pattern
@@ -84,7 +84,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 
 def _sample(left: Tensor, right: Tensor, src: Tensor, dst: Tensor, kind: Any) -> Tensor:
-    edges = snapshot.read((src, dst), "src_dst", (len(right), len(left)), kind).edges
+    edges = reading.read((src, dst), "src_dst", (len(right), len(left)), kind).edges
     return fused.sample(left, right, Matrix(edges, left.dtype, None), cpu.BACKEND)
 
 
@@ -95,11 +95,11 @@ def define(operator: Callable[..., Any], multiply: Callable[..., Tensor]) -> Non
         degree, per_graph, convention, name, numbers, kind, *sizes, flipped = rest
         with torch.no_grad():
             if not convention:
-                edges = snapshot.read((src, dst), "src_dst", tuple(sizes), kind).edges.tensors()
+                edges = reading.read((src, dst), "src_dst", tuple(sizes), kind).edges.tensors()
                 matrix = Matrix(edges, x.dtype, None if weight is None else weight.detach())
                 return multiply(x, matrix, flipped, None, True).contiguous()
             graph = _held.get(_place((src, dst, weight, batch), kind, *sizes))
-            graph = graph or snapshot.read((src, dst), "src_dst", tuple(sizes), kind, weight, batch)
+            graph = graph or reading.read((src, dst), "src_dst", tuple(sizes), kind, weight, batch)
             if numbers is not None:
                 name = numbers[0] if name == "one" else tuple(numbers)
             lambda_max = name if per_graph is None else per_graph

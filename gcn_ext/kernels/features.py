@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from gcn_ext import modes
-from gcn_ext.kernels import arrays, cache, snapshot
+from gcn_ext.kernels import arrays, cache, forms, reading
 from gcn_ext.kernels.matrix import Matrix
 from gcn_ext.kernels.pattern import Pattern
 
@@ -15,8 +15,8 @@ _PROBES = 16  # rows
 
 def of_sparse(x: Tensor) -> tuple[Matrix, bool]:
     """The matrix of `x`, and whether its ids are checked."""
-    ids, form, values = snapshot.read_sparse(x, "x")
-    graph = snapshot.read(ids, form, (x.size(1), x.size(0)), "bipartite", name="x")
+    ids, form, values = forms.read_sparse(x, "x")
+    graph = reading.read(ids, form, (x.size(1), x.size(0)), "bipartite", name="x")
     dtype = arrays.wide(x.dtype)
     return Matrix(graph.edges.tensors(), dtype, values.to(dtype)), graph.checked
 

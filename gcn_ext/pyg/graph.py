@@ -6,7 +6,7 @@ from torch import Tensor
 
 from gcn_ext import checks
 from gcn_ext.core.graph import Graph
-from gcn_ext.kernels import forms, snapshot
+from gcn_ext.kernels import forms, reading
 from gcn_ext.kernels.pattern import Kind
 from gcn_ext.kernels.snapshot import Snapshot
 
@@ -37,8 +37,8 @@ def read_graph(
             weight = checks.edge_weight(weight, graph.shape[1], x.device)
             checks.samples("x", x, weight.shape[:-2])
         sizes = n, n if not pair or pair[0] is None else pair[0]
-        form: snapshot.Form = "dst_src" if reverse else "src_dst"
-        return snapshot.read((graph,), form, sizes, kind, weight, batch), origin
+        form: reading.Form = "dst_src" if reverse else "src_dst"
+        return reading.read((graph,), form, sizes, kind, weight, batch), origin
     elif weight is not None:
         raise ValueError(
             "`edge_weight` was given with a sparse matrix, which holds its own weights. Put the "

@@ -19,7 +19,7 @@ from gcn_ext.nn.layer import Activation, Initializer
 
 
 def _per_graph(values: Any, graph: Any) -> Any:
-    """`values`, if they fit the batch, and as a float if they are one number, as in `[2] * size`."""
+    """`values`, if they fit the batch, as a float if they are one number, as in `[2] * size`."""
     if isinstance(values, tuple):
         found, same = len(values), values[0] > 0 and len(set(values)) == 1
     else:
