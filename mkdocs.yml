@@ -9,7 +9,7 @@ nav:
   - GCN's relatives: relatives.md
   - Your own layer: graphs.md
   - Chebyshev filters and λ: chebyshev.md
-  - Polynomial filters: filters.md
+  - Spectral filters: filters.md
   - Dense and per-sample graphs: dense.md
   - Models and coarsening: models.md
   - Training options: training.md

@@ -98,6 +98,8 @@ def nodes(name, framework):
     """A graph whose nodes are to be classified, with row-normalised features."""
     if name == "karate":
         found = _karate()
+    elif name == "generated":
+        found = _generated()
     elif folder := _folder(name):
         found = _planetoid(folder / "raw", name.lower())
     else:
@@ -111,6 +113,22 @@ def _karate():
     y = torch.tensor([int(club == "Officer") for _, club in graph.nodes("club")])
     leaders = torch.tensor([0, 33])
     return Nodes(torch.eye(34), _undirected(graph.edges), y, leaders, leaders, torch.arange(1, 33))
+
+
+def _generated(count=20_000, classes=8, links=10, vocabulary=512, words=20):
+    """Documents that mostly cite their own class, and lean to its words. It is all made up."""
+    generator, y = torch.Generator().manual_seed(0), torch.arange(count) % classes
+
+    def draw(limit, each, loyalty):
+        """Ids below `limit` for each document. That share of them have its class as remainder."""
+        ids = torch.randint(limit, (count, each), generator=generator)
+        loyal = torch.rand(count, each, generator=generator) < loyalty
+        return torch.where(loyal, ids // classes * classes + y[:, None], ids)
+
+    cited = draw(count, links, 0.4).flatten().tolist()
+    edges = _undirected((i // links, other) for i, other in enumerate(cited))
+    x = torch.zeros(count, vocabulary).scatter_(1, draw(vocabulary, words, 0.1), 1)
+    return Nodes(x, edges, y, *torch.arange(count).tensor_split([count // 10, count // 5]))
 
 
 def _planetoid(folder, name):

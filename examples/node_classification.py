@@ -30,6 +30,7 @@ VARIANTS = {
     "chebnet2": LAPLACIANS,
 }
 EPOCHS = {"gcn": 200, "cheb": 200, "appnp": 1000, "chebnet2": 1000}
+DATASETS = ["karate", "generated", "Cora", "CiteSeer"]
 BUILTIN, HIDDEN, TERMS = "built-in", 16, 3
 WIDE = 64  # hidden units of APPNP and ChebNetII
 PATIENCE = 200  # epochs without a lower validation loss, after which training stops
@@ -194,13 +195,34 @@ def plot(runs, nodes, path):
     figure.savefig(path, dpi=100)
 
 
+def report(framework, variants, args):
+    nodes = data.nodes(args.dataset, args.framework)
+    runs = {
+        variant: [train(framework, nodes, args, variant, seed) for seed in range(args.seeds)]
+        for variant in variants
+    }
+    size = f"{len(nodes.x):,} nodes, {nodes.edge_index.size(1):,} edges"
+    print(f"\n{args.dataset} ({size}), {args.layer} through {args.framework}, {args.seeds} seed(s)")
+    print(f"{'variant':<15}{'test accuracy':>16}{'ms per epoch':>14}")
+    for variant, found in runs.items():
+        scores = [100 * run.accuracy for run in found]
+        score = f"{statistics.mean(scores):.1f}" + (
+            f" ± {statistics.stdev(scores):.1f}" if args.seeds > 1 else ""
+        )
+        seconds = statistics.median(run.seconds for run in found)
+        print(f"{variant:<15}{score:>16}{1e3 * seconds:>14.2f}")
+    if args.plot:
+        plot({variant: found[0] for variant, found in runs.items()}, nodes, args.plot)
+        print(f"Saved {args.plot}")
+
+
 def main():
     parser = common.parser(__doc__)
     parser.add_argument("--layer", choices=VARIANTS, default="gcn")
     parser.add_argument(
         "--variant", choices=[*VARIANTS["gcn"], "all"], help="default: the symmetric one"
     )
-    parser.add_argument("--dataset", choices=["karate", "Cora", "CiteSeer"], default="karate")
+    parser.add_argument("--dataset", choices=DATASETS, help="default: the first two in turn")
     parser.add_argument("--epochs", type=common.positive, help="at most; default: 200 or 1000")
     parser.add_argument("--seeds", type=common.positive, default=1, help="runs to average")
     parser.add_argument("--no-builtin", action="store_true", help="skip the built-in layers")
@@ -219,23 +241,9 @@ def main():
     warnings.filterwarnings("ignore", "lambda_max is not provided")  # DGL's layer, at every call
 
     framework = common.Framework(args.framework, args.device)
-    nodes = data.nodes(args.dataset, args.framework)
-    runs = {
-        variant: [train(framework, nodes, args, variant, seed) for seed in range(args.seeds)]
-        for variant in variants
-    }
-    print(f"\n{args.dataset}, {args.layer} layers through {args.framework}, {args.seeds} seed(s)")
-    print(f"{'variant':<15}{'test accuracy':>16}{'ms per epoch':>14}")
-    for variant, found in runs.items():
-        scores = [100 * run.accuracy for run in found]
-        score = f"{statistics.mean(scores):.1f}" + (
-            f" ± {statistics.stdev(scores):.1f}" if args.seeds > 1 else ""
-        )
-        seconds = statistics.median(run.seconds for run in found)
-        print(f"{variant:<15}{score:>16}{1e3 * seconds:>14.2f}")
-    if args.plot:
-        plot({variant: found[0] for variant, found in runs.items()}, nodes, args.plot)
-        print(f"Saved {args.plot}")
+    # A plot is of one data set.
+    for args.dataset in [args.dataset] if args.dataset else DATASETS[: 1 if args.plot else 2]:
+        report(framework, variants, args)
 
 
 if __name__ == "__main__":

@@ -132,3 +132,11 @@ def test_the_benchmark_runs_and_its_contenders_agree(run, data, tmp_path):
     flags = "--seconds", 0, "--no-compile", "--only", "GCN 16→7", "fresh PROTEINS", "whole model"
     assert run("benchmarks/run.py", *flags, data=data).count("**") > 8
     assert (tmp_path / "results" / "cpu.png").exists()
+
+
+def test_the_first_command_needs_no_data_and_learns_a_generated_graph(run):
+    output = run("examples/node_classification.py", "--epochs", 30)
+    karate, generated = output.split("generated (20,000 nodes")
+    assert figures(karate, "sym")
+    assert figures(generated, "sym")[0] == pytest.approx(figures(generated, "built-in")[0], abs=1)
+    assert figures(generated, "sym")[0] > 50  # one class in eight is 12.5

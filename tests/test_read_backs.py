@@ -123,7 +123,9 @@ def counts(adapter, name, weights, builtin=False):
     if builtin:
         gcn_ext.revert(layer)
     options = (
-        {"lambda_max": [2.0]} if builtin and (adapter.name, name) == ("dgl", "ChebConv") else {}
+        {"lambda_max": [2.0, 3.0]}
+        if builtin and (adapter.name, name) == ("dgl", "ChebConv")
+        else {}
     )
     if options:
         weight = None  # DGL's takes none
@@ -248,7 +250,7 @@ def test_capturing_a_held_operator_in_a_new_dtype_stores_nothing():
 
 UNCAPTURABLE = {
     "exact λ": ("ChebConv", {"lambda_max": "exact"}),
-    "a list of λ": ("ChebConv", {"lambda_max": [2.0]}),
+    "a list of λ": ("ChebConv", {"lambda_max": [2.0, 3.0]}),
     "coarsening": ("GraphClassifier", {}),
     "counting graphs": ("GraphClassifier", {"pool_levels": 0}),
 }
@@ -259,7 +261,7 @@ UNCAPTURABLE = {
 def test_what_cannot_be_captured_is_our_error(adapter, what):
     name, options = UNCAPTURABLE[what]
     layer, x = build(adapter, name, **options)
-    batch = torch.zeros(N, dtype=torch.long) if what == "counting graphs" else None
+    batch = torch.zeros(N, dtype=torch.long) if what in ("counting graphs", "a list of λ") else None
     with pytest.raises(ValueError, match="cannot be captured in a CUDA graph"):
         capture(step, adapter, layer, x, Graph(*drawn(), batch=batch))
 
