@@ -125,9 +125,9 @@ def _generated(count=20_000, classes=8, links=10, vocabulary=512, words=20):
         loyal = torch.rand(count, each, generator=generator) < loyalty
         return torch.where(loyal, ids // classes * classes + y[:, None], ids)
 
-    cited = draw(count, links, 0.4).flatten().tolist()
+    cited = draw(count, links, 0.6).flatten().tolist()
     edges = _undirected((i // links, other) for i, other in enumerate(cited))
-    x = torch.zeros(count, vocabulary).scatter_(1, draw(vocabulary, words, 0.1), 1)
+    x = torch.zeros(count, vocabulary).scatter_(1, draw(vocabulary, words, 0.2), 1)
     return Nodes(x, edges, y, *torch.arange(count).tensor_split([count // 10, count // 5]))
 
 

@@ -241,8 +241,9 @@ def main():
     warnings.filterwarnings("ignore", "lambda_max is not provided")  # DGL's layer, at every call
 
     framework = common.Framework(args.framework, args.device)
-    # A plot is of one data set.
-    for args.dataset in [args.dataset] if args.dataset else DATASETS[: 1 if args.plot else 2]:
+    usual = DATASETS[: 1 if args.plot else 2]  # a plot is of one data set
+    for name in [args.dataset] if args.dataset else usual:
+        args.dataset = name
         report(framework, variants, args)
 
 
