@@ -135,7 +135,7 @@ def test_the_benchmark_runs_and_its_contenders_agree(run, data, tmp_path):
 
 
 def test_the_first_command_needs_no_data_and_learns_a_generated_graph(run):
-    output = run("examples/node_classification.py", "--epochs", 30)
+    output = run("examples/node_classification.py", "--epochs", 60)
     karate, generated = output.split("generated (20,000 nodes")
     assert figures(karate, "sym")
     assert figures(generated, "sym")[0] == pytest.approx(figures(generated, "built-in")[0], abs=1)

@@ -8,10 +8,11 @@ import pytest
 import torch
 from adapters import close, expected, parameters, same_function
 from strategies import LAPLACIANS, VARIANTS, random_graph, star, undirected
+from torch.utils.checkpoint import checkpoint
 
 import gcn_ext
 from gcn_ext import measure
-from gcn_ext.kernels import buffers, large
+from gcn_ext.kernels import buffers, cache, large
 from gcn_ext.kernels import linear as dense
 from gcn_ext.nn import FeatureDropout
 
@@ -380,3 +381,56 @@ def test_input_dropout_on_features_that_are_mostly_zeros():
         kept = out != 0
         close(out[kept], 4 * x[kept], 1e-6)
         assert kept.sum() / x.count_nonzero() == pytest.approx(0.25, abs=0.03)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_input_dropout_draws_alike_in_both_runs_of_a_checkpoint(reentrant):
+    x, scale = bag_of_words(), torch.ones(433, requires_grad=True)
+    out = checkpoint(lambda s: FeatureDropout(0.5)(x * s), scale, use_reentrant=reentrant)
+    out.sum().backward()
+    close(scale.grad, out.sum(0), 1e-5)
+    (slope,) = torch.autograd.grad(FeatureDropout(0.5)(x.requires_grad_()).sum(), x)
+    assert slope[x == 0].mean().item() == pytest.approx(1, abs=0.02)
+
+
+def test_slices_of_mostly_zero_features_are_not_all_kept():
+    x, weight = bag_of_words().repeat(2, 1), torch.randn(24, 433)
+    gcn_ext.clear_cache()
+    for start in [*range(20), *range(20)]:
+        rows = x[start : start + 700]
+        close(dense.linear(rows, weight), rows @ weight.T, 1e-5)
+    assert len(cache._entries) == 1
+
+
+@pytest.mark.pyg
+def test_tensors_whose_numbers_are_not_in_their_memory():
+    layer, graph = gcn_ext.pyg.GCNConv(433, 24, variant="sum"), random_graph(611, 2000)
+    edges, x = graph.edge_index, bag_of_words()
+    for like, call in (x, lambda t: layer(t, edges)), (graph.weight, lambda t: layer(x, edges, t)):
+        leaf = like.clone().requires_grad_()
+        (zeros,) = torch.autograd.grad(leaf.sgn().sum(), leaf)
+        assert not call(zeros).any()
+    z = torch.tensor([1 + 2j])
+    outs = [layer(x, edges[:, :1], weight) for weight in (z.imag, z.conj().imag)]
+    close(outs[0], -outs[1])
+    edges.untyped_storage().resize_(0)
+    with pytest.raises(ValueError, match="storage has been freed"):
+        layer(x, edges)
+
+
+@pytest.mark.parametrize("shape", [(256,), (1, 256), (1,)])
+def test_a_large_product_owns_its_storage_and_takes_any_bias(shape):
+    x, weight, bias = torch.randn(3001, 128), torch.randn(256, 128), torch.randn(shape)
+    out = dense.linear(x, weight, bias)
+    close(out, x @ weight.T + bias, 1e-5)
+    assert out.untyped_storage().nbytes() == out.nbytes
+
+
+@pytest.mark.pyg
+@pytest.mark.parametrize("shared", [False, True])
+def test_initial_features_get_a_gradient_of_zero_when_alpha_is_zero(shared):
+    layer, x = gcn_ext.pyg.GCN2Conv(4, 0.0, shared_weights=shared), torch.randn(12, 4)
+    x_0 = x.clone().requires_grad_()
+    layer(x, x_0, random_graph().edge_index).sum().backward()
+    assert not x_0.grad.any()
+    assert all(parameter.grad is not None for parameter in layer.parameters())

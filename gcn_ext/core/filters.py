@@ -117,10 +117,11 @@ def gcn2(
     M: Operator, x: Tensor, x_0: Tensor, alpha: Any, beta: Any, w: Tensor, w_0: Bias, bias: Bias
 ) -> Tensor:
     """((1 - α) M X + α X₀) ((1 - β) I + β W) + b. With `w_0`, X₀ has that weight of its own."""
+    share = x_0.new_zeros(()) if isinstance(alpha, float) and not alpha else alpha  # for a gradient
     if w_0 is None:
-        return blend(M.step(x, 1 - alpha, (alpha, x_0)), w, beta, bias)
+        return blend(M.step(x, 1 - alpha, (share, x_0)), w, beta, bias)
     initial = blend(x_0, w_0, beta)
-    return combine(blend(M.step(x, 1 - alpha), w, beta, bias), 1.0, [(alpha, initial)])
+    return combine(blend(M.step(x, 1 - alpha), w, beta, bias), 1.0, [(share, initial)])
 
 
 def mixhop(

@@ -132,7 +132,7 @@ def prepared(graph: Snapshot, convention: str, dtype: torch.dtype, degree: Any, 
         if extras:  # the matrix must not follow later changes to them
             degree, λ = (t.detach().clone() if isinstance(t, Tensor) else t for t in (degree, λ))
         matrix = assemble(graph, convention, dtype, degree, λ)
-    matrix.kept, matrix.unweighted = True, graph.weight is None
+    matrix.kept, matrix.alone = True, graph.weight is None
     if len(memo) >= _MOST:
         memo.pop(list(memo)[0], None)  # noqa: RUF015 (one step, so safe across threads)
     memo[key] = matrix

@@ -32,7 +32,12 @@ def memory(values: Tensor) -> memoryview:
 
     `numpy()` would forbid ever resizing the tensor, which reversible networks do to free memory.
     """
-    return memoryview(_MEMORY.from_address(values.data_ptr()))[: values.nbytes]
+    if (address := values.data_ptr()) and not values.is_neg():
+        return memoryview(_MEMORY.from_address(address))[: values.nbytes]
+    if values.numel() and not values.untyped_storage().nbytes():
+        raise ValueError("An input's storage has been freed. Restore it before this call.")
+    # Its numbers lie nowhere yet, as in the zeros that autograd makes.
+    return memoryview(values.detach().clone().flatten().view(torch.uint8).numpy())
 
 
 def tensor(values: Array) -> Any:

@@ -26,23 +26,23 @@ def of_dense(x: Tensor, most: float) -> Matrix | None:
 
     The answer depends on `x` alone and not on the cache, so that equal inputs give equal bits.
     """
-    if x.ndim != 2 or x.numel() < _LEAST or x.requires_grad or not x.is_cpu or x.itemsize < 4:
+    if x.ndim != 2 or x.numel() < _LEAST or not x.is_cpu or x.itemsize < 4:
         return None
-    if type(x) is not Tensor or not x.is_contiguous() or x.is_neg() or not modes.eager():
+    if type(x) is not Tensor or not x.is_contiguous() or not modes.eager():
         return None
     values = np.frombuffer(arrays.memory(x), arrays.NUMPY_TYPES[x.dtype]).reshape(x.shape)
     probe = values[:: -(-len(values) // _PROBES)] != 0
     if np.count_nonzero(probe) > most * probe.size:
         return None
     # Features that are new at every call, as after dropout, are neither hashed nor kept.
-    key = "features", x.data_ptr(), x.shape, x.dtype
-    entry = cache.find(key)
-    record = entry and cache.digest(x)
-    if entry is not None and entry[0] == record:
+    storage, place = x.untyped_storage(), (x.data_ptr(), x.shape, x.dtype)
+    entry = cache.find(key := ("features", storage.data_ptr()))  # one, however it is sliced
+    digest = cache.digest(x) if entry is not None and entry[0][0] == place else None
+    if entry is not None and digest is not None and entry[0][1] == digest:
         matrix = entry[1]
     else:
         matrix = _nonzeros(values, x.dtype)
-        cache.store(key, record, record and matrix, x.numel() // 32, [x.untyped_storage()])
+        cache.store(key, (place, digest), digest and matrix, x.numel() // 32, [storage])
     return matrix if matrix and matrix.values.numel() <= 2 * most * x.numel() else None
 
 
@@ -62,5 +62,5 @@ def _nonzeros(values: arrays.Array, dtype: torch.dtype) -> Matrix | None:
         src, dst = (torch.from_numpy(ids.astype(np.int32)) for ids in (places - rows * width, rows))
         edges = Pattern(src, dst, width, height, "bipartite", loops=False)
         matrix = Matrix(edges, dtype, torch.from_numpy(flat.take(places)))
-    matrix.kept = matrix.unweighted = True
+    matrix.kept = matrix.alone = True
     return matrix

@@ -18,9 +18,6 @@ _ONEDNN = (
 _DILATION = 2  # changes nothing in a 1×1 kernel, but makes torch choose oneDNN on one thread too
 _BATCH = 16
 _LEAST = 256  # rows
-FROM = 2**25  # multiplications
-_MOST_GRAPH_SHAPES = 8
-_graph_shapes: set[torch.Size] = set()
 
 
 def convolves(x: Tensor, weight: Tensor) -> bool:
@@ -33,29 +30,13 @@ def convolves(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def takes_graph(matrix: Tensor, x: Tensor) -> bool:
-    """Whether to use oneDNN for `matrix @ x`. Each size is a new shape, so only a few may."""
-    if (
-        not modes.eager()
-        or not x.is_cpu
-        or type(x) is not Tensor
-        or matrix.numel() * x.size(1) < FROM
-    ):
-        return False
-    if type(matrix) not in (Tensor, torch.nn.Parameter) or not convolves(matrix, x.T):
-        return False
-    if len(_graph_shapes) < _MOST_GRAPH_SHAPES:
-        _graph_shapes.add(x.shape)
-    return x.shape in _graph_shapes
-
-
-def _rounded(count: int) -> tuple[int, int]:
-    """The most rows within `count` that oneDNN may see, and the step to the next such number.
+def _rounded(count: int) -> int:
+    """The most rows within `count` that oneDNN may see.
 
     It keeps code and buffers for every shape that it meets, so it meets eight in each doubling.
     """
     step = max(1 << count.bit_length() >> 4, _BATCH)
-    return count // step * step, step
+    return count // step * step
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -90,8 +71,8 @@ def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return out.view(*x.shape[:-1], -1).detach()
 
 
-def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None, out: Tensor | None = None) -> Tensor:
-    out = buffers.empty(len(x), len(weight), x) if out is None else out
+def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    out = buffers.empty(len(x), len(weight), x)
     if bias is None:
         return torch.mm(x, weight.T, out=out)
     return torch.addmm(bias, x, weight.T, out=out)
@@ -101,16 +82,11 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     kernel = weight.contiguous()[:, :, None, None]
 
     def piece(start: int, stop: int) -> Tensor:
-        count, (even, step) = stop - start, _rounded(stop - start)
-        if not even:
+        if (even := start + _rounded(stop - start)) == start:
             return _multiply(x[start:stop], weight, bias)
-        # Padding leaves room in the output for the other rows, which spares a copy of it.
-        room, images = step * (even < count), _images(x[start : start + even])
-        out = F.conv2d(images, kernel, bias, padding=(0, room), dilation=_DILATION)
-        out = out.permute(0, 2, 3, 1).reshape(-1, len(weight))[room : room + count]
-        if room:
-            _multiply(x[start + even : stop], weight, bias, out[even:])
-        return out
+        out = F.conv2d(_images(x[start:even]), kernel, bias, dilation=_DILATION)
+        out = out.permute(0, 2, 3, 1).reshape(-1, len(weight))
+        return out if even == stop else torch.cat([out, _multiply(x[even:stop], weight, bias)])
 
     return buffers.by_rows(piece, len(x), len(weight), x)
 
@@ -118,7 +94,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
     """`grad.T @ x`. As a batch, the threads share out the rows and read each once."""
     (count, inputs), outputs = x.shape, grad.size(1)
-    even, tall = _rounded(count)[0], count > 128 * min(inputs, outputs)
+    even, tall = _rounded(count), count > 128 * min(inputs, outputs)
     if even and convolves(x, weight):
         # oneDNN is faster with the wide side as its output, but only many rows repay the transpose.
         if inputs > outputs and tall:

@@ -15,7 +15,7 @@ from gcn_ext.kernels.snapshot import PLAIN
 # [out, in], or a module to call because it is more than its weight.
 Weight = Tensor | Callable[[Tensor], Tensor]
 
-_LARGE_FROM = large.FROM
+_LARGE_FROM = 2**25  # multiplications
 _COPY_FROM = 1024  # rows; fewer do not repay a copy of the weight
 _JOIN_BELOW = 2**16  # numbers in a term; so few cost less to copy than to multiply apart
 
@@ -35,12 +35,13 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     if not modes.eager() or (size := x.numel()) * weight.shape[0] < 2**17:
         return F.linear(x, weight, bias)
     if x.is_cpu and x.itemsize > 2 and type(x) in PLAIN and type(weight) in PLAIN:
-        if x.size(-1) >= 64 and (matrix := features.of_dense(x, _worth_listing(len(weight)))):
+        wide_and_constant = x.size(-1) >= 64 and not x.requires_grad
+        if wide_and_constant and (matrix := features.of_dense(x, _worth_listing(len(weight)))):
             return _by_entries(matrix, True, weight, bias)
         is_large = size * weight.size(0) >= _LARGE_FROM and modes.autocast_dtype(x) is None
         if size >= _COPY_FROM * x.size(-1) and not (is_large and large.convolves(x, weight)):
             weight = _long_rows(weight)
-        if is_large:
+        if is_large and (bias is None or bias.shape == weight.shape[:1]):
             return large.linear(x, weight, bias)
     return F.linear(x, weight, bias)
 

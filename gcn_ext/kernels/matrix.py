@@ -23,7 +23,7 @@ class Matrix:
     """
 
     kept = False  # whether later calls will use it, so that it repays any preparation
-    unweighted = False  # then no other matrix will want its sorted order of edges
+    alone = False  # whether no other values will come for its edges, and want their sorted order
 
     def __init__(
         self,

@@ -48,7 +48,7 @@ def _layout(matrix: Matrix, backend: Backend, flipped: bool) -> Layout:
             layout = backend.layout(columns, rows, (edges.num_src, edges.num_dst), loops)
         else:
             layout = backend.layout(rows, columns, (edges.num_dst, edges.num_src), loops)
-        if not matrix.unweighted:
+        if not matrix.alone:
             edges.memo[key] = layout
     return layout
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from gcn_ext import modes
-from gcn_ext.kernels import arrays, backend, compiled, cpu, csr, large, product, samples
+from gcn_ext.kernels import arrays, backend, compiled, cpu, csr, product, samples
 from gcn_ext.kernels.backend import Backend
 from gcn_ext.kernels.forms import SPARSE_BELOW
 from gcn_ext.kernels.matrix import Matrix
@@ -99,8 +99,6 @@ def _unscaled(x: Tensor, matrix: Matrix, flipped: bool, fused: Backend) -> Tenso
 
 @modes.full_precision
 def _dense(x: Tensor, dense: Tensor, flipped: bool) -> Tensor:
-    if x.ndim == dense.ndim == 2 and not flipped and large.takes_graph(dense, x):
-        return large.linear(dense, x.T, None)
     return (dense.mT if flipped else dense) @ x
 
 
@@ -129,5 +127,5 @@ def _dense_or_blocks(matrix: Matrix) -> Tensor | Matrix:
     src, total = rows // size * size + columns, len(dense)
     edges = Pattern(src.int(), rows.int(), total, total, "square")
     blocks = Matrix(edges, matrix.dtype, dense[rows, columns])
-    blocks.kept = blocks.unweighted = True
+    blocks.kept = blocks.alone = True
     return blocks

@@ -34,7 +34,16 @@ class FeatureDropout(nn.Dropout):
 
 @entry
 def _dense_dropout(x: Tensor, p: float) -> Tensor:
-    if not modes.eager() or (matrix := features.of_dense(x, 0.1)) is None:
+    if p == 1 or not modes.eager() or (matrix := features.of_dense(x, 0.1)) is None:
         return F.dropout(x, p)
-    places = matrix.edges.dst.long() * x.size(1) + matrix.edges.src
-    return x.new_zeros(x.numel()).index_put_((places,), F.dropout(matrix.values, p)).view_as(x)
+    # The draws must not depend on `requires_grad`, which differs between a checkpoint's two runs.
+    generator = torch.Generator("cpu").manual_seed(int(torch.randint(2**62, (), device="cpu")))
+
+    def factors(count: int) -> Tensor:
+        return x.new_empty(count).bernoulli_(1 - p, generator=generator).div_(1 - p)
+
+    places = (matrix.edges.dst.long() * x.size(1) + matrix.edges.src,)
+    drawn = factors(len(matrix.values))
+    if x.requires_grad:  # the zeros have a gradient too
+        return x * factors(x.numel()).index_put_(places, drawn).view_as(x)
+    return x.new_zeros(x.numel()).index_put_(places, matrix.values * drawn).view_as(x)
