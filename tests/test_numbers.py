@@ -434,3 +434,15 @@ def test_initial_features_get_a_gradient_of_zero_when_alpha_is_zero(shared):
     layer(x, x_0, random_graph().edge_index).sum().backward()
     assert not x_0.grad.any()
     assert all(parameter.grad is not None for parameter in layer.parameters())
+
+
+@pytest.mark.parametrize(
+    "sizes", [(2708, 1433, 16), (9001, 64, 64), (401, 621, 400), (300, 232, 831)]
+)
+def test_a_large_product_gives_equal_bits_once_its_size_is_a_regular_one(sizes):
+    rows, inputs, outputs = sizes
+    x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
+    with mock.patch.multiple(large, _seen={}, _regular=set()):
+        first, *later = (dense.linear(x, weight, bias) for _ in range(14))
+    close(first, x @ weight.T + bias, 1e-5)
+    assert all(torch.equal(first, out) for out in later)

@@ -37,7 +37,13 @@ def memory(values: Tensor) -> memoryview:
     if values.numel() and not values.untyped_storage().nbytes():
         raise ValueError("An input's storage has been freed. Restore it before this call.")
     # Its numbers lie nowhere yet, as in the zeros that autograd makes.
-    return memoryview(values.detach().clone().flatten().view(torch.uint8).numpy())
+    return (
+        values.new_empty(values.numel())
+        .copy_(values.detach().flatten())
+        .view(torch.uint8)
+        .numpy()
+        .data
+    )
 
 
 def tensor(values: Array) -> Any:

@@ -36,7 +36,7 @@ def of_dense(x: Tensor, most: float) -> Matrix | None:
         return None
     # Features that are new at every call, as after dropout, are neither hashed nor kept.
     storage, place = x.untyped_storage(), (x.data_ptr(), x.shape, x.dtype)
-    entry = cache.find(key := ("features", storage.data_ptr()))  # one, however it is sliced
+    entry = cache.find(key := ("features", id(storage)))  # one, however it is sliced
     digest = cache.digest(x) if entry is not None and entry[0][0] == place else None
     if entry is not None and digest is not None and entry[0][1] == digest:
         matrix = entry[1]

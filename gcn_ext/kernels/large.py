@@ -18,6 +18,9 @@ _ONEDNN = (
 _DILATION = 2  # changes nothing in a 1×1 kernel, but makes torch choose oneDNN on one thread too
 _BATCH = 16
 _LEAST = 256  # rows
+_MOST_REGULAR = 16
+_seen: dict[int, int] = {}
+_regular: set[int] = set()
 
 
 def convolves(x: Tensor, weight: Tensor) -> bool:
@@ -33,10 +36,21 @@ def convolves(x: Tensor, weight: Tensor) -> bool:
 def _rounded(count: int) -> int:
     """The most rows within `count` that oneDNN may see.
 
-    It keeps code and buffers for every shape that it meets, so it meets eight in each doubling.
+    It keeps code and buffers for every shape that it meets, so it meets 16 in each doubling.
     """
-    step = max(1 << count.bit_length() >> 4, _BATCH)
+    step = max(1 << count.bit_length() >> 5, _BATCH)
     return count // step * step
+
+
+def _recurs(count: int) -> bool:
+    """Whether this is one of a few row counts that keep coming, and so repay their own shape."""
+    if count not in _regular and len(_regular) < _MOST_REGULAR:
+        if len(_seen) > 256:
+            _seen.clear()
+        _seen[count] = times = _seen.get(count, 0) + 1
+        if times >= 12:
+            _regular.add(count)
+    return count in _regular
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -81,12 +95,18 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     kernel = weight.contiguous()[:, :, None, None]
 
+    def whole(start: int, stop: int) -> Tensor:
+        out = F.conv2d(_images(x[start:stop]), kernel, bias, dilation=_DILATION)
+        return out.permute(0, 2, 3, 1).reshape(-1, len(weight))
+
     def piece(start: int, stop: int) -> Tensor:
-        if (even := start + _rounded(stop - start)) == start:
+        """oneDNN gives a row the same bits among any others, so the two ways agree."""
+        if (count := stop - start) < _LEAST:
             return _multiply(x[start:stop], weight, bias)
-        out = F.conv2d(_images(x[start:even]), kernel, bias, dilation=_DILATION)
-        out = out.permute(0, 2, 3, 1).reshape(-1, len(weight))
-        return out if even == stop else torch.cat([out, _multiply(x[even:stop], weight, bias)])
+        if not (rest := count - _rounded(count)) or _recurs(count):
+            return whole(start, stop)
+        last = whole(stop - max(1 << (rest - 1).bit_length(), _LEAST), stop)
+        return torch.cat([whole(start, stop - rest), last[-rest:]])
 
     return buffers.by_rows(piece, len(x), len(weight), x)
 
