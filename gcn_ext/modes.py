@@ -30,7 +30,6 @@ compiling: Callable[[], bool] = _find("compiler.is_dynamo_compiling", lambda: Fa
 exporting: Callable[[], bool] = _find("compiler.is_exporting", compiling)
 _jit_tracing = _find("_C._is_tracing", torch.jit.is_tracing)
 _functorch = _find("_C._are_functorch_transforms_active", lambda: True)
-_legacy_batched = _find("_C._functorch.is_legacy_batchedtensor", lambda _: True)
 _keeps_graph = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 _saving_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
 _dispatch_depth = _find("_C._len_torch_dispatch_stack", lambda: 1)
@@ -74,7 +73,11 @@ def eager() -> bool:
 
 def batched(grad: Tensor) -> bool:
     """Whether `grad` reaches a backward pass under vmap, as in a vectorised Jacobian."""
-    return transformed() or _legacy_batched(grad)
+    try:
+        grad.data_ptr()
+    except RuntimeError:  # such a tensor has no memory of its own
+        return True
+    return transformed()
 
 
 def capturing(like: Tensor) -> bool:

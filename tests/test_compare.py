@@ -72,7 +72,12 @@ def test_compare_reports_and_leaves_everything_as_it_was(adapter, inputs):
 
     def state():
         grads = [p.grad for p in model.parameters()]
-        draws = [torch.get_rng_state(), random.getstate()[1], np.random.get_state()[1:3]]
+        draws = [
+            torch.get_rng_state(),
+            random.getstate()[1],
+            np.random.get_state()[1].tolist(),
+            np.random.get_state()[2],
+        ]
         return copy.deepcopy([model.state_dict(), grads, draws, model.training])
 
     before, types = state(), [type(m) for m in model.modules()]

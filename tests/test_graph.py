@@ -88,7 +88,8 @@ def test_every_form_gives_the_reference_matrix(form, drawn, variant, route):
     merged = drawn.edge_index.unique(dim=1) if drawn.edge_index.numel() else drawn.edge_index
     assert graph.num_edges in (drawn.edge_index.size(1), merged.size(1))
     # Neither SciPy nor torch's conversion to CSC passes a gradient on.
-    inputs = [x] if form.startswith(("scipy", "csc")) else [x, drawn.weight]
+    constant = form.startswith(("scipy", "csc")) or (form == "csr" and torch.__version__ < "2.3")
+    inputs = [x] if constant else [x, drawn.weight]
     with gcn_ext.use_kernel(route):
         same_function(graph.operator(variant) @ x, dense @ x, inputs)
     close(reopened(graph).operator(variant).to_dense(torch.float64), dense)
@@ -250,6 +251,8 @@ def test_learnable_weights_are_followed(every_route, form, kind):
 
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
 def test_a_sparse_parameter_is_followed(layout):
+    if layout == torch.sparse_csr and torch.__version__ < "2.3":
+        pytest.skip("this torch has no gradient for the values of a CSR tensor")
     drawn = random_graph()
     source = torch.nn.Parameter(coo(drawn).coalesce().to_sparse(layout=layout))
     graph, x = Graph.from_matrix(source), drawn.features(2).detach()

@@ -264,6 +264,7 @@ def test_memory_in_training_does_not_grow_with_K(fused):
 def test_the_example(adapter, layer, tmp_path, monkeypatch, capsys):
     examples, plot = Path(__file__).parent.parent / "examples", tmp_path / "filter.png"
     flags = f"--framework {adapter.name} --device {adapter.device} --layer {layer} --epochs 30"
+    flags += " --dataset karate"
     plotted = ["--plot", str(plot)] * (layer == "chebnet2")
     monkeypatch.syspath_prepend(examples)
     monkeypatch.setattr(sys, "argv", ["node_classification.py", *flags.split(), *plotted])

@@ -33,7 +33,6 @@ STAGES = "propagate", "message", "aggregate", "message_and_aggregate"
 IN_MODULES = [
     "torch._C:_is_tracing",
     "torch._C:_are_functorch_transforms_active",
-    "torch._C:_functorch",
     "torch._C._autograd:_get_current_graph_task_keep_graph",
     "torch._C._autograd:_top_saved_tensors_default_hooks",
     "torch._C:_len_torch_dispatch_stack",

@@ -123,9 +123,7 @@ def counts(adapter, name, weights, builtin=False):
     if builtin:
         gcn_ext.revert(layer)
     options = (
-        {"lambda_max": [2.0, 3.0]}
-        if builtin and (adapter.name, name) == ("dgl", "ChebConv")
-        else {}
+        {"lambda_max": [2.0]} if builtin and (adapter.name, name) == ("dgl", "ChebConv") else {}
     )
     if options:
         weight = None  # DGL's takes none

@@ -21,7 +21,7 @@ def edge_index(value: Any) -> Tensor:
     if type(value) is not Tensor and isinstance(value, Tensor):
         if hasattr(value, "as_tensor"):  # PyG's `EdgeIndex`
             value = value.as_tensor()
-        elif modes.eager():
+        elif modes.eager() and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__:
             value = value.as_subclass(Tensor)
     checks.edge_index(value)
     return value

@@ -38,7 +38,7 @@ def _rounded(count: int) -> int:
 
     It keeps code and buffers for every shape that it meets, so it meets 16 in each doubling.
     """
-    step = max(1 << count.bit_length() >> 5, _BATCH)
+    step = max(1 << count.bit_length() >> 5, 128)
     return count // step * step
 
 

@@ -123,7 +123,7 @@ class ARMAConv(_Relative, builtin.ARMAConv):
     def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
         x = self._inward(x).to_dense()
         M, bias = self._operator(x, edge_index, edge_weight), self.bias
-        if isinstance(self.init_weight, UninitializedParameter):
+        if type(self.init_weight) is UninitializedParameter:
             self.initialize_parameters(self, (x,))
         checks.fits("x", x, self.init_weight, self.init_weight.size(1))
         layers = []
