@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gcn_ext import checks, modes
-from gcn_ext.core import filters, normalise
+from gcn_ext.core import filters, interpolation, normalise
 from gcn_ext.core.assemble import assemble
 from gcn_ext.core.conventions import BASES, LAPLACIANS, VARIANTS, Basis
 from gcn_ext.core.graph import Graph
@@ -115,7 +115,7 @@ def chebyshev_coefficients(
             f"`lambda_max` must be a positive number, but got {checks.describe(top)}. For the "
             "exact one, pass `gcn_ext.lambda_max(...)`."
         )
-    gains = g((filters.chebyshev_nodes(K) + 1) * float(top) / 2)
+    gains = g((interpolation.chebyshev_nodes(K) + 1) * float(top) / 2)
     gains = gains if isinstance(gains, Tensor) else torch.as_tensor(gains, device="cpu")
     if gains.ndim not in (1, 2) or len(gains) != K or gains.is_complex():
         raise ValueError(
@@ -123,7 +123,7 @@ def chebyshev_coefficients(
             f"{checks.describe(gains)}."
         )
     checks.finite("g", gains)
-    return filters.interpolate(gains.double())
+    return interpolation.interpolate(gains.double())
 
 
 def lambda_max(

@@ -5,7 +5,7 @@ the messages, each keeps to the order of the built-in layer.
 """
 
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -15,7 +15,7 @@ from gcn_ext.core.conventions import BASES, Basis
 from gcn_ext.core.operator import Operator
 from gcn_ext.kernels import polynomial as one_node
 from gcn_ext.kernels.costs import transform_first
-from gcn_ext.kernels.linear import Weight, blend, combine, linear, mix, mix_each, transform_each
+from gcn_ext.kernels.linear import Weight, combine, linear, mix, mix_each, transform_each
 
 MONOMIAL, CHEBYSHEV = BASES["monomial"], BASES["chebyshev"]
 Bias = Tensor | None
@@ -43,10 +43,8 @@ def terms(M: Operator, x: Tensor, count: int, basis: Basis) -> Iterator[Tensor]:
 def clenshaw(M: Operator, parts: Sequence[tuple[Any, Tensor]], basis: Basis) -> Tensor:
     """Σ_k P_k(M) c_k y_k over the pairs (c_k, y_k), by running the recurrence backwards."""
     scale, y = parts[-1]
-    current, previous = (
-        y if isinstance(scale, float) and scale == 1 and parts[1:] else scale * y,
-        None,
-    )
+    current = y if isinstance(scale, float) and scale == 1 and parts[1:] else scale * y
+    previous = None
     for k in reversed(range(len(parts) - 1)):
         (a, b, _), c = basis(k), basis(k + 1)[2]
         current, previous = M.step(current, a, (c, previous), (b, current), parts[k]), current
@@ -80,110 +78,3 @@ def polynomial(M: Operator, x: Tensor, coefficients: Any, basis: Basis = MONOMIA
         return clenshaw(M, [(c, x) for c in coefficients], basis)
 
     return one_node.apply(M, x, coefficients, total, functools.partial(terms, basis=basis))
-
-
-def smoothed(M: Operator, x: Tensor, coefficients: Any, weight: Weight, bias: Bias) -> Tensor:
-    """(Σ_k c_k Mᵏ) X W + b."""
-    if transform_first(M, x, weight):
-        return combine(polynomial(M, linear(x, weight), coefficients), 1.0, [(1.0, bias)])
-    return mix(polynomial(M, x, coefficients), weight, bias)
-
-
-def sgc(M: Operator, x: Tensor, K: int, weight: Weight, bias: Bias) -> Tensor:
-    """Mᴷ X W + b."""
-    return smoothed(M, x, [0.0] * K + [1.0], weight, bias)
-
-
-def ssgc(M: Operator, x: Tensor, K: int, alpha: Any, weight: Weight, bias: Bias) -> Tensor:
-    """(α I + (1 - α)/K Σ_{k=1..K} Mᵏ) X W + b."""
-    if isinstance(alpha, Tensor):  # perhaps learnable, and one for each node or feature
-        mean = polynomial(M, x, [0.0] + [1 / max(K, 1)] * K)
-        return mix(alpha * x.to_dense() + (1 - alpha) * mean, weight, bias)
-    return smoothed(M, x, [alpha] + [(1 - alpha) / max(K, 1)] * K, weight, bias)
-
-
-def appnp(M: Operator, x: Tensor, K: int, alpha: Any, redraw: Callable[..., Any] | None) -> Tensor:
-    """K steps of H ← (1 - α) M H + α X. `redraw` makes each step's M from the last one's."""
-    if redraw is None and M.commutes and isinstance(alpha, float):
-        return polynomial(M, x, [alpha * (1 - alpha) ** k for k in range(K)] + [(1 - alpha) ** K])
-    h = x = x.to_dense()
-    for _ in range(K):
-        M = M if redraw is None else redraw(M)
-        h = M.step(h, 1 - alpha, (alpha, x))
-    return h
-
-
-def gcn2(
-    M: Operator, x: Tensor, x_0: Tensor, alpha: Any, beta: Any, w: Tensor, w_0: Bias, bias: Bias
-) -> Tensor:
-    """((1 - α) M X + α X₀) ((1 - β) I + β W) + b. With `w_0`, X₀ has that weight of its own."""
-    share = x_0.new_zeros(()) if isinstance(alpha, float) and not alpha else alpha  # for a gradient
-    if w_0 is None:
-        return blend(M.step(x, 1 - alpha, (share, x_0)), w, beta, bias)
-    initial = blend(x_0, w_0, beta)
-    return combine(blend(M.step(x, 1 - alpha), w, beta, bias), 1.0, [(share, initial)])
-
-
-def mixhop(
-    M: Operator, x: Tensor, weights: dict[int, Any], powers: list[int], bias: Bias
-) -> Tensor:
-    """Mᵖ X W_p for each of `powers`, side by side, plus b."""
-    most = max(weights)
-    if transform_first(M, x, weights[most], steps=sum(weights) / max(most, 1)):
-        parts = zip(weights, transform_each(x, list(weights.values())))
-        outs = {p: polynomial(M, h, [0.0] * p + [1.0]) if p else h for p, h in parts}
-    else:
-        hops = enumerate(terms(M, x, most + 1, MONOMIAL))
-        outs = {p: (mix if p else linear)(h, weights[p]) for p, h in hops if p in weights}
-    return combine(torch.cat([outs[p] for p in powers], -1), 1.0, [(1.0, bias)])
-
-
-def arma(
-    M: Operator, x: Tensor, layers: Sequence[tuple[Tensor, Tensor, Bias]], drop: Any, act: Any
-) -> Tensor:
-    """The mean over parallel stacks of H ← act(M H W + drop(X) V + b), starting from H = X.
-
-    Each of `layers` is (W, V, b), with a first dimension for the stacks and weights of [in, out].
-    """
-    stacks, h = len(layers[0][0]), x
-    axis = 0 if len(M.shape) > 2 else -3  # not where it would meet a batch of matrices
-
-    def apart(joined: Tensor) -> Tensor:
-        return joined.unflatten(-1, (stacks, -1)).movedim(-2, axis)
-
-    def side_by_side(weight: Tensor) -> Tensor:
-        return weight.transpose(0, 1).flatten(1).T
-
-    for t, (weight, root, bias) in enumerate(layers):
-        skip = apart(linear(drop(x), side_by_side(root), None if bias is None else bias.flatten()))
-        if t:
-            h = (h.movedim(axis, -3) @ weight).movedim(-3, axis)
-        elif transform_first(M, x, first := side_by_side(weight), usual=True):
-            h = apart(linear(x, first))
-        else:
-            h = act((apart(mix(M.step(x), first)) + skip).to(x.dtype))
-            continue
-        h = act(M.step(h, 1.0, (1.0, skip)).to(x.dtype))
-    return h.mean(axis) if stacks > 1 else h.squeeze(axis)
-
-
-def chebyshev_nodes(count: int) -> Tensor:
-    """The zeros of T_count, in rising order."""
-    places = torch.arange(count, dtype=torch.float64, device="cpu") + 0.5
-    return -(places * torch.pi / count).cos()
-
-
-def chebyshev_values(points: Tensor, count: int) -> Tensor:
-    """T_k at each point for k < count, along a new last dimension."""
-    orders = torch.arange(count, dtype=points.dtype, device=points.device)
-    return torch.special.chebyshev_polynomial_t(points.unsqueeze(-1), orders)
-
-
-def interpolate(values: Tensor) -> Tensor:
-    """The Chebyshev coefficients of the polynomial that has `values` at `chebyshev_nodes`."""
-    count = len(values)
-    orders = torch.arange(count, dtype=values.dtype, device=values.device).unsqueeze(1)
-    # T_k(cos θ) = cos kθ, and the nodes' angles fall from π to 0.
-    basis = (orders * (count - 0.5 - orders.T) * (torch.pi / count)).cos()
-    weights = basis * (1 + orders.clamp(max=1)) / count
-    return (weights * values).sum(1) if values.ndim == 1 else weights @ values

@@ -16,7 +16,6 @@ from gcn_ext.kernels.snapshot import PLAIN
 Framework = Callable[[Tensor], Backend] | None  # a layer's backend, given the features
 Product = Callable[..., Tensor]
 
-
 _DENSE_FROM = 0.5  # the share of entries from which a dense product is faster
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gcn_ext import checks, modes
-from gcn_ext.core import filters
+from gcn_ext.core import filters, interpolation
 from gcn_ext.core.conventions import CONVENTIONS, LAPLACIANS
 from gcn_ext.core.operator import Operator
 from gcn_ext.core.spectrum import LambdaMax, is_two, read_lambda
@@ -31,7 +31,7 @@ class Chebyshev(Layer):
         coefficients = self._coefficients().detach()
         points = torch.as_tensor(frequencies, dtype=torch.float64, device="cpu").detach()
         checks.finite("frequencies", points)
-        values = filters.chebyshev_values(2 * points - 1, len(coefficients))
+        values = interpolation.chebyshev_values(2 * points - 1, len(coefficients))
         gains = torch.tensordot(values, coefficients.cpu().double(), 1)
         return gains.to(arrays.wide(coefficients.dtype)).to(coefficients.device)
 
@@ -69,7 +69,7 @@ class ChebIIBase(Chebyshev):
         torch.nn.init.ones_(self.weight)
 
     def _coefficients(self) -> Tensor:
-        return filters.interpolate(self.weight.relu().to(arrays.wide(self.weight.dtype)))
+        return interpolation.interpolate(self.weight.relu().to(arrays.wide(self.weight.dtype)))
 
     def _filter(self, L: Operator, x: Tensor) -> Tensor:
         checks.device("x", x, self.weight.device)

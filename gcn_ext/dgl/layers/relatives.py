@@ -6,7 +6,7 @@ import dgl.nn.pytorch as builtin
 from torch import Tensor, nn
 
 from gcn_ext import checks, modes
-from gcn_ext.core import filters
+from gcn_ext.core import filters, relatives
 from gcn_ext.core.operator import Operator
 from gcn_ext.dgl.graph import read_graph
 from gcn_ext.dgl.layer import DGLLayer
@@ -50,7 +50,7 @@ class SGConv(_Relative, builtin.SGConv):
         x = self._inward(feat)
         M, (weight, bias) = self._read(x, graph, edge_weight), self._linear(self.fc, x)
         if self.norm is None:
-            return self._outward(filters.sgc(M, x, self._k, weight, bias), x)
+            return self._outward(relatives.sgc(M, x, self._k, weight, bias), x)
         smooth = filters.polynomial(M, x, [0.0] * self._k + [1.0])
         return self._outward(mix(self._caller(self.norm, x)(smooth), weight, bias), x)
 
@@ -70,7 +70,7 @@ class APPNPConv(_Relative, builtin.APPNPConv):
         M = self._read(x, graph, edge_weight)
         idle = type(drop) is nn.Dropout and not ((drop.training and drop.p) or modes.hooked(drop))
         redraw = None if idle else lambda _: M.dropped(drop, x.dtype)
-        out = self._outward(filters.appnp(M, x, self._k, number(self._alpha), redraw), x)
+        out = self._outward(relatives.appnp(M, x, self._k, number(self._alpha), redraw), x)
         return out.squeeze(1) if flat else out
 
 
@@ -103,5 +103,5 @@ class GCN2Conv(_Relative, builtin.GCN2Conv):
             self._initial("feat_0", feat_0, M, weight),
             map(number, (self.alpha, self.beta)),
         )
-        out = filters.gcn2(M, x, x_0, *rates, weight, self.weight2, self.bias)  # type: ignore[call-arg]
+        out = relatives.gcn2(M, x, x_0, *rates, weight, self.weight2, self.bias)  # type: ignore[call-arg]
         return self._outward(out, x, self._activation)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.parameter import UninitializedParameter
 
 from gcn_ext import checks
-from gcn_ext.core import filters
+from gcn_ext.core import filters, relatives
 from gcn_ext.kernels.call import entry
 from gcn_ext.nn.relative import Relative, number
 from gcn_ext.pyg.layer import Passing
@@ -37,7 +37,7 @@ class SGConv(_Precomputing, builtin.SGConv):
     def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
         x = self._inward(x)
         M = self._operator(x, edge_index, edge_weight)
-        return self._outward(filters.sgc(M, x, self.K, *self._linear(x)), x)
+        return self._outward(relatives.sgc(M, x, self.K, *self._linear(x)), x)
 
 
 class SSGConv(_Precomputing, builtin.SSGConv):
@@ -49,7 +49,7 @@ class SSGConv(_Precomputing, builtin.SSGConv):
     def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
         x = self._inward(x)
         M = self._operator(x, edge_index, edge_weight)
-        return self._outward(filters.ssgc(M, x, self.K, number(self.alpha), *self._linear(x)), x)
+        return self._outward(relatives.ssgc(M, x, self.K, number(self.alpha), *self._linear(x)), x)
 
 
 class APPNP(_Relative, builtin.APPNP):
@@ -69,7 +69,7 @@ class APPNP(_Relative, builtin.APPNP):
             return last.dropped(lambda entries: F.dropout(entries, self.dropout), x.dtype)
 
         dropping = self.training and self.dropout > 0
-        out = filters.appnp(M, x, self.K, number(self.alpha), redraw if dropping else None)
+        out = relatives.appnp(M, x, self.K, number(self.alpha), redraw if dropping else None)
         return self._outward(out, x)
 
 
@@ -100,7 +100,7 @@ class GCN2Conv(_Relative, builtin.GCN2Conv):
         checks.fits("x", x, weight, self.channels)
         x_0 = self._initial("x_0", x_0, M, weight)
         alpha, beta = number(self.alpha), number(self.beta)
-        return self._outward(filters.gcn2(M, x, x_0, alpha, beta, weight, self.weight2, None), x)
+        return self._outward(relatives.gcn2(M, x, x_0, alpha, beta, weight, self.weight2, None), x)
 
 
 class LGConv(_Relative, builtin.LGConv):
@@ -135,7 +135,7 @@ class ARMAConv(_Relative, builtin.ARMAConv):
         def drop(h: Tensor) -> Tensor:
             return F.dropout(h, self.dropout, self.training)
 
-        return self._outward(filters.arma(M, x, layers, drop, self.act or (lambda h: h)), x)
+        return self._outward(relatives.arma(M, x, layers, drop, self.act or (lambda h: h)), x)
 
 
 class MixHopConv(_Relative, builtin.MixHopConv):
@@ -148,4 +148,4 @@ class MixHopConv(_Relative, builtin.MixHopConv):
         x, used = self._inward(x), sorted(set(self.powers))
         M = self._operator(x, edge_index, edge_weight)
         weights = dict(zip(used, self._weights([self.lins[p] for p in used], x)))
-        return self._outward(filters.mixhop(M, x, weights, self.powers, self.bias), x)
+        return self._outward(relatives.mixhop(M, x, weights, self.powers, self.bias), x)
