@@ -85,7 +85,7 @@ class Graph:
     @property
     def num_nodes(self) -> int:
         """The rows of features that it takes: a block's sources, or a shard's own nodes."""
-        return self._edges.num_src if self._edges.local else self._edges.num_dst
+        return self._edges.num_rows
 
     @property
     def num_edges(self) -> int:

@@ -29,7 +29,7 @@ class Operator(Preparing):
     def shape(self) -> torch.Size:
         """[destinations, sources], after a batch dimension if there are weights per sample."""
         edges, weight = self._edges, self.graph.weight
-        sizes = (edges.num_dst, edges.num_src if edges.local else edges.num_dst)
+        sizes = edges.num_dst, edges.num_rows
         samples = () if weight is None else weight.shape[:-2]
         return torch.Size((*samples, *(sizes[::-1] if self._flipped else sizes)))
 

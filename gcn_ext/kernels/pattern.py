@@ -29,6 +29,11 @@ class Pattern:
         self.twin: Pattern | None = None
         self.memo: dict[Any, Any] = {}  # whatever was worked out from these edges alone
 
+    @property
+    def num_rows(self) -> int:
+        """The rows of features that a caller gives. A shard fetches its other sources itself."""
+        return self.num_src if self.local else self.num_dst
+
     def tensors(self) -> "Pattern":
         """These edges in torch."""
         if self.twin is None:
