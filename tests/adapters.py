@@ -1,8 +1,10 @@
 """One way to build and call a layer of either framework, on any device and route."""
 
 import importlib
+import random
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
 import gcn_ext
@@ -62,6 +64,26 @@ class Adapter(NamedTuple):
         graph = self.graph(edge_index, x.size(1 if x.dim() == 4 else 0), sizes)
         weight = None if weight is None else weight.to(self.device)
         return self.call(layer, x.to(self.device), graph, weight, **options).cpu()
+
+
+class Net(torch.nn.Module):
+    """It uses one layer twice, has a frozen parameter, and draws random numbers in training."""
+
+    def __init__(self, adapter):
+        super().__init__()
+        self.adapter = adapter
+        nn = importlib.import_module({"pyg": "torch_geometric.nn", "dgl": "dgl.nn"}[adapter.name])
+        self.gcn = self.again = (nn.GCNConv if adapter.name == "pyg" else nn.GraphConv)(3, 3)
+        self.cheb, self.norm = nn.ChebConv(3, 2, 3), torch.nn.BatchNorm1d(3)
+        self.gcn.bias.requires_grad_(False)
+        self.to(adapter.device, torch.float64)
+
+    def forward(self, x, graph):
+        for layer in self.gcn, self.again, self.cheb:
+            random.random(), np.random.rand()
+            x = torch.dropout(self.norm(x), 0.2, self.training)
+            x = layer(x, graph) if self.adapter.name == "pyg" else layer(graph, x)
+        return x
 
 
 def parameters(layer):

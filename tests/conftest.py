@@ -8,6 +8,7 @@ import pytest
 import torch
 from adapters import Adapter
 from hypothesis import HealthCheck, settings
+from strategies import random_graph, undirected
 
 settings.register_profile(
     "quick",
@@ -95,6 +96,13 @@ def fused(request):
 @pytest.fixture(params=_adapters(["auto", "framework", "per_edge", "hooked"]))
 def every_route(request):
     return Adapter(*request.param)
+
+
+@pytest.fixture
+def inputs(adapter):
+    """The arguments of `adapters.Net`."""
+    edges = undirected(random_graph().edge_index)
+    return torch.randn(12, 3).double().to(adapter.device), adapter.graph(edges, 12)
 
 
 @pytest.fixture(params=DEVICES)

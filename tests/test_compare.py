@@ -12,36 +12,11 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from adapters import Net
 from strategies import random_graph, undirected
 
 import gcn_ext
 from gcn_ext import comparison, measure
-
-
-class Net(torch.nn.Module):
-    """It uses one layer twice, has a frozen parameter, and draws random numbers in training."""
-
-    def __init__(self, adapter):
-        super().__init__()
-        self.adapter = adapter
-        nn = importlib.import_module({"pyg": "torch_geometric.nn", "dgl": "dgl.nn"}[adapter.name])
-        self.gcn = self.again = (nn.GCNConv if adapter.name == "pyg" else nn.GraphConv)(3, 3)
-        self.cheb, self.norm = nn.ChebConv(3, 2, 3), torch.nn.BatchNorm1d(3)
-        self.gcn.bias.requires_grad_(False)
-        self.to(adapter.device, torch.float64)
-
-    def forward(self, x, graph):
-        for layer in self.gcn, self.again, self.cheb:
-            random.random(), np.random.rand()
-            x = torch.dropout(self.norm(x), 0.2, self.training)
-            x = layer(x, graph) if self.adapter.name == "pyg" else layer(graph, x)
-        return x
-
-
-@pytest.fixture
-def inputs(adapter):
-    edges = undirected(random_graph().edge_index)
-    return torch.randn(12, 3).double().to(adapter.device), adapter.graph(edges, 12)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """`convert` and `revert`, on either framework's built-in layers, and what a pickle names."""
 
 import copy
-import importlib
 import io
 import pickle
 import re
@@ -9,36 +8,11 @@ import warnings
 
 import pytest
 import torch
-from adapters import close, expected
-from strategies import random_graph, undirected
+from adapters import Net, close, expected
+from strategies import random_graph
 from test_drop_in import LAYERS, Case, agree, param
 
 import gcn_ext
-
-
-class Net(torch.nn.Module):
-    """It uses one layer twice, has a frozen parameter, and draws random numbers in training."""
-
-    def __init__(self, adapter):
-        super().__init__()
-        self.adapter = adapter
-        nn = importlib.import_module({"pyg": "torch_geometric.nn", "dgl": "dgl.nn"}[adapter.name])
-        self.gcn = self.again = (nn.GCNConv if adapter.name == "pyg" else nn.GraphConv)(3, 3)
-        self.cheb, self.norm = nn.ChebConv(3, 2, 3), torch.nn.BatchNorm1d(3)
-        self.gcn.bias.requires_grad_(False)
-        self.to(adapter.device, torch.float64)
-
-    def forward(self, x, graph):
-        for layer in self.gcn, self.again, self.cheb:
-            x = torch.dropout(self.norm(x), 0.2, self.training)
-            x = layer(x, graph) if self.adapter.name == "pyg" else layer(graph, x)
-        return x
-
-
-@pytest.fixture
-def inputs(adapter):
-    edges = undirected(random_graph().edge_index)
-    return torch.randn(12, 3).double().to(adapter.device), adapter.graph(edges, 12)
 
 
 def test_converting_halfway_through_training_changes_nothing(adapter, inputs):
