@@ -5,6 +5,7 @@ import csv
 import math
 import os
 import pickle
+import re
 import warnings
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 DOWNLOADS = Path.home() / ".cache" / "gcn_ext"
+SEPARATORS = ",;\t"
 
 
 class Nodes(NamedTuple):
@@ -53,19 +55,38 @@ def _require(holds, path, cause):
 def _rows(path):
     """The cells of each line that is not blank, by its number. All have the same length."""
     try:
-        reader = csv.reader(path.read_text("utf-8-sig").splitlines(), skipinitialspace=True)
+        lines = path.read_text("utf-8-sig").splitlines()
+        # The sniffer sees the last row alone, since a header's names may hold any punctuation.
+        # It refuses a sample with no separator, which is all that a single column has to offer.
+        sample = next((s for s in map(str.strip, lines[::-1]) if set(s) & set(SEPARATORS)), ",")
+        separator = csv.Sniffer().sniff(sample, SEPARATORS).delimiter
+        reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
         rows = {line: row for line, row in enumerate(reader, 1) if "".join(row).strip()}
     except OSError as error:
         _require(False, path, error.strerror)
     except (UnicodeError, csv.Error) as error:
-        _require(False, path, f"{error}. Save it as comma-separated UTF-8")
+        _require(False, path, f"{error}. Save it as CSV in UTF-8")
     _require(rows, path, "it is empty")
+    for line, row in rows.items():
+        _refuse_decimal_commas(path, line, lines[line - 1])
+        while not row[-1].strip():  # a separator at the line's end
+            row.pop()
     first = min(rows)
     for line, row in rows.items():
         if len(row) != len(rows[first]):
             cause = f"line {first} has {len(rows[first])} cell(s), but line {line} has {len(row)}"
-            _require(False, path, f"{cause}. It must hold one comma-separated table and no more")
+            advice = "It must hold one table, with no title, no gaps and no decimal commas"
+            _require(False, path, f"{cause}. {advice}")
     return rows
+
+
+def _refuse_decimal_commas(path, line, text):
+    """Between semicolons or tabs, 1,234 may be a fraction, a thousand and more, or two numbers."""
+    cells = [cell.strip(' "') for cell in re.split("[;\t]", text.strip(SEPARATORS + " "))]
+    for cell in cells if len(cells) > 1 else []:
+        if re.fullmatch(r"[-+]?[\d.]*,\d[\d.eE+-]*", cell):
+            advice = "Write numbers with a decimal point, and with no decimal or thousands comma"
+            _require(False, path, f"line {line} has {cell[:40]!r}. {advice}")
 
 
 def _numbers(path, rows, kind):
@@ -76,7 +97,10 @@ def _numbers(path, rows, kind):
         except ValueError:
             pass
         wanted = "a finite number" if kind is float else "a whole number"
-        advice = "Use commas between numbers, with no labels and no gaps"
+        advice = (
+            "Use commas, semicolons or tabs between numbers, with no labels, no gaps and no "
+            "decimal commas"
+        )
         _require(False, path, f"line {line} has {cell[:40]!r} in place of {wanted}. {advice}")
 
     return torch.tensor([[number(line, cell) for cell in row] for line, row in rows.items()])
@@ -223,7 +247,9 @@ def _adjacency(path):
     table = _numbers(path, _rows(path), float)
     height, width = table.shape
     cause = f"it must be square, with no header or index, but has {height} rows of {width} numbers"
-    _require(height == width, path, cause)
+    _require(
+        height == width, path, cause + (". Use no decimal commas" if width > height + 1 else "")
+    )
     return table
 
 
@@ -234,7 +260,7 @@ def _speeds(path, sensors, adjacency_path):
         len(header) == sensors,
         path,
         f"it has {len(header)} column(s), but {adjacency_path.name} has {sensors}. Both need one "
-        "per sensor, separated by commas, with no index or time column",
+        "per sensor, separated by commas, semicolons or tabs, with no index or time column",
     )
     _require(rows, path, "it has a header and no speeds")
     speeds = _numbers(path, rows, float)

@@ -81,6 +81,15 @@ HARMLESS = {
     "blank lines": lambda text: "\n" + text.replace("\n", "\n \n"),
     "empty rows": lambda text: ",,\n" + text + ",,\n",
     "quotes": lambda text: '"' + text.strip().replace(",", '","').replace("\n", '"\n"') + '"',
+    "semicolons": lambda text: text.replace(",", ";"),
+    "tabs": lambda text: text.replace(",", "\t"),
+    "comma at the end": lambda text: text.replace("\n", ",\n"),
+    "semicolon at the end": lambda text: text.replace(",", ";").replace("\n", ";\r\n"),
+    "tab at the end": lambda text: text.replace(",", "\t").replace("\n", "\t\n"),
+    "commas at some ends": lambda text: text.replace("\n", ",,\n", 2),
+    "commas padded with tabs": lambda text: text.replace(",", ",\t").replace("\n", "\t\n"),
+    "semicolons and quotes": lambda text: HARMLESS["quotes"](text).replace(",", ";"),
+    "semicolons and empty rows": lambda text: HARMLESS["empty rows"](text).replace(",", ";"),
 }
 
 
@@ -96,6 +105,30 @@ def test_other_sensor_ids(read, header):
 
 
 @pytest.mark.parametrize(
+    ("header", "separator"),
+    [("Main St, north;St Mary's;King's", ";"), ('"a;b",c;d,e', ","), ("a, b\tc;d\te", "\t")],
+)
+def test_sensor_names_may_hold_the_other_separators(read, header, separator):
+    speeds = read(SPEED, lambda text: f"{header}\n{headless(text).replace(',', separator)}")[0]
+    assert torch.equal(speeds, read(SPEED)[0])
+
+
+@pytest.mark.parametrize("name", [SPEED, ADJACENCY])
+@pytest.mark.parametrize("separator", [";", "\t", ","])
+@pytest.mark.parametrize("cell", ["{:g}", "{:.2f}", '"{:.2f}"'])
+def test_decimal_commas_are_refused_by_name(read, name, separator, cell):
+    def edit(text):
+        header = [text.partition("\n")[0].split(",")] if name == SPEED else []
+        rows = [line.split(",") for line in text.splitlines()[len(header) :]]
+        rows = [[cell.format(float(n)).replace(".", ",") for n in row] for row in rows]
+        return "\n".join(separator.join(row) for row in header + rows)
+
+    cause = "decimal comma" if separator == "," else r"line \d has '\d+,\d+'.*decimal point"
+    with pytest.raises(SystemExit, match=f"{Path(name).name}.*{cause}"):
+        read(name, edit)
+
+
+@pytest.mark.parametrize(
     ("name", "edit", "cause"),
     [
         (SPEED, indexed, "4 column.*los_adj.csv has 3.*no index"),
@@ -105,7 +138,11 @@ def test_other_sensor_ids(read, header):
         (SPEED, lambda text: ",a,b\n0,60,61\n1,62,60\n2,59,58\n", "first column counts the rows"),
         (SPEED, lambda text: text.replace("68", ""), "line 3 has ''"),
         (SPEED, lambda text: text.replace("68", "NaN"), "line 3 has 'NaN'"),
-        (SPEED, lambda text: text.replace(",", ";"), "separated by commas"),
+        (SPEED, lambda text: text.replace(",", " "), "separated by commas"),
+        (SPEED, lambda text: text.replace(",", ";", 2), "line 1 has 1 cell"),
+        (SPEED, lambda text: text.replace("65", ""), "line 3 has 2.*no gaps"),
+        (SPEED, lambda text: indexed(text).replace(",", ";"), "4 column.*no index"),
+        (SPEED, lambda text: headless(text).replace(",", "\t"), "line 1 looks like speeds"),
         (SPEED, lambda text: "Speeds\n" + text, "line 1 has 1 cell"),
         (SPEED, lambda text: text.partition("\n")[0], "no speeds"),
         (SPEED, lambda text: "Speeds,,\n" + text, "no title"),
