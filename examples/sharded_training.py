@@ -5,6 +5,7 @@
 
 Each rank loads only its own part. With --checkpoint, a run goes on from its last saved epoch, so
 torchrun's --max-restarts recovers from a lost rank. Only rank 0 reads and writes that file.
+Parts or a checkpoint that do not belong together stop every rank before the first epoch.
 """
 
 import gc
@@ -13,6 +14,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import common
+import sharded_checks as checks
 import torch
 import torch.distributed as dist
 import torch.distributed.nn  # now, or it would hold the process group for good
@@ -34,15 +36,6 @@ def total(*numbers):
     return sums.tolist()
 
 
-def load_part(folder):
-    path, ranks = folder / f"part{dist.get_rank()}.pt", dist.get_world_size()
-    if not path.exists() or (part := torch.load(path, weights_only=True))["parts"] != ranks:
-        raise SystemExit(
-            f"{path} must be one of {ranks} parts. Run split_graph.py --parts {ranks}."
-        )
-    return part
-
-
 def save(state, path):
     """Whenever the process dies, `path` holds either the last checkpoint or this one, whole."""
     with open(partial := path.with_name(path.name + ".partial"), "wb") as file:
@@ -52,10 +45,12 @@ def save(state, path):
     partial.replace(path)
 
 
-def resume(path, model, optimiser):
+def resume(path, model, optimiser, run):
     """The last epoch that was saved. Rank 0 tells the others, so they need no shared disk."""
-    found = dist.get_rank() == 0 and path is not None and path.exists()
-    dist.broadcast_object_list(box := [torch.load(path, weights_only=True) if found else None])
+    with checks.together():
+        reads = dist.get_rank() == 0 and path is not None
+        box = [checks.load_checkpoint(path, model, run) if reads else None]
+    dist.broadcast_object_list(box)
     if (state := box[0]) is None:
         return 0
     model.load_state_dict(state["model"])
@@ -70,12 +65,12 @@ def report(line):
 
 
 def train(args):
-    framework, rank, ranks = (
-        common.Framework(args.framework),
-        dist.get_rank(),
-        dist.get_world_size(),
-    )
-    part = load_part(args.folder)
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    checks.same_flags(args, "framework", "epochs", "every")
+    with checks.together():
+        framework = common.Framework(args.framework)
+    part = checks.load_part(args.folder)
+    run = {"framework": args.framework, "data": checks.data_checksum(part)}
     x, y, labelled = part["x"].to_sparse_csr(), part["y"], part["train"]
     graph = shard(part.pop("edge_index"), num_local_nodes=len(y))
     (count,) = total(labelled.sum())
@@ -84,7 +79,7 @@ def train(args):
     sizes = x.size(1), 16, 2, part["classes"]
     model = framework.ours.GCN(*sizes, dropout=args.dropout, input_dropout=args.dropout)
     optimiser = torch.optim.Adam(model.parameters(), 0.01, weight_decay=5e-4)
-    done = resume(args.checkpoint, model, optimiser)
+    done = resume(args.checkpoint, model, optimiser, run)
     shared = torch.nn.parallel.DistributedDataParallel(model)
 
     @torch.no_grad()
@@ -106,7 +101,7 @@ def train(args):
         if epoch % args.every == 0 or epoch == args.epochs:
             if args.checkpoint and rank == 0:
                 state = {"model": model.state_dict(), "optimiser": optimiser.state_dict()}
-                save(state | {"epoch": epoch}, args.checkpoint)
+                save(state | run | {"epoch": epoch}, args.checkpoint)
             (loss,) = total(share.item())
             report(f"epoch {epoch}: loss {loss:.6f}, validation accuracy {accuracy('val'):.1f}")
     report(f"{ranks} rank(s): test accuracy {accuracy('test'):.1f}")

@@ -4,9 +4,10 @@
 
 METIS keeps neighbours together, so that ranks exchange few rows. It needs `pip install pymetis`.
 Ranges of ids need nothing, and do as well where neighbours already have nearby ids.
-This step holds the whole graph. Whatever writes the same files can take its place.
+This step holds the whole graph. Whatever writes the same files can take its place: see `split`.
 """
 
+import hashlib
 import importlib.util
 from pathlib import Path
 
@@ -33,10 +34,14 @@ def by_metis(edge_index, num_nodes, parts):
 
 def split(nodes, owner, parts):
     """Each rank's part. Nodes are numbered anew, so that a rank's ids follow the last rank's."""
-    new_id = owner.argsort(stable=True).argsort()
+    new_id, digest = owner.argsort(stable=True).argsort(), hashlib.sha256()
+    for tensor in *nodes, owner:
+        digest.update(tensor.contiguous().numpy())
     for rank in range(parts):
         ids = (owner == rank).nonzero()[:, 0]
         yield {
+            "split": digest.hexdigest()[:16],  # any name that only this split's parts share
+            "rank": rank,
             "parts": parts,
             "classes": int(nodes.y.max()) + 1,
             "ids": ids,  # the original ones, to map predictions back

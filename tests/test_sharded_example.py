@@ -7,6 +7,7 @@ import importlib.util
 import io
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from adapters import Adapter
 from conftest import INSTALLED
 from ranks import LOOPBACK, Ranks
@@ -88,6 +90,165 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(ranks, tmp_path, home):
     assert "resuming after epoch 3" in output[0]
     torch.testing.assert_close(
         *[torch.load(tmp_path / n)["model"] for n in ("unbroken", "resumed")]
+    )
+
+
+QUARTERS = torch.arange(34) * 4 // 34  # the rank of each of the karate club's members
+# Ranks 2 and 3 trade two members. Ranks 0 and 1 keep theirs, and every part keeps its size.
+TRADED = QUARTERS.index_put((torch.tensor([19, 31]),), torch.tensor([3, 2]))
+HOME = "pyg" if INSTALLED["pyg"] else "dgl"
+NAMED = pytest.mark.parametrize("named", [True, False], ids=["named", "as 0.2.0 wrote them"])
+
+
+def write_parts(folder, owner=QUARTERS, named=True, **changes):
+    """Split the karate club, with some of its fields changed."""
+    nodes = example("data").nodes("karate", HOME)._replace(**changes)
+    folder.mkdir(exist_ok=True)
+    for rank, part in enumerate(example("split_graph").split(nodes, owner, 4)):
+        torch.save(part, path := folder / f"part{rank}.pt")
+        if not named:
+            remove_keys(path, "split", "rank")
+    return folder
+
+
+def remove_keys(path, *keys):
+    torch.save({key: value for key, value in torch.load(path).items() if key not in keys}, path)
+
+
+def outcome(group, options, on_rank_1):
+    options = {"framework": HOME, "epochs": 2} | options
+    try:
+        return False, trained(group, **options | (on_rank_1 if dist.get_rank() == 1 else {}))
+    except SystemExit as error:
+        return True, str(error)
+
+
+def accepted(ranks, **options):
+    stopped, texts = zip(*ranks.run(4, outcome, options, {}))
+    assert not any(stopped), texts
+    return texts[0]
+
+
+def refused(ranks, cause, on_rank_1=(), **options):
+    stopped, texts = zip(*ranks.run(4, outcome, options, dict(on_rank_1)))
+    assert all(stopped) and len(set(texts)) == 1, texts
+    assert re.search(cause, texts[0]), texts[0]
+
+
+@NAMED
+@pytest.mark.parametrize(
+    ("rank", "other"),
+    [
+        (3, {"owner": TRADED}),
+        (0, {"owner": TRADED}),
+        (1, {"owner": torch.arange(34) % 4}),
+        (2, {"x": torch.eye(34, 40)}),
+        (2, {"y": torch.arange(34) % 3}),
+    ],
+    ids=["other nodes", "the same nodes", "other sizes", "other features", "other classes"],
+)
+def test_parts_from_two_splits_are_refused(ranks, tmp_path, named, rank, other):
+    write_parts(tmp_path, named=named)
+    shutil.copy(write_parts(tmp_path / "other", named=named, **other) / f"part{rank}.pt", tmp_path)
+    refused(ranks, "different splits.*split_graph.py --parts 4", folder=tmp_path)
+
+
+def test_a_part_of_other_data_with_the_same_shapes_is_refused(ranks, tmp_path):
+    write_parts(tmp_path)
+    shutil.copy(write_parts(tmp_path / "other", x=torch.rand(34, 34)) / "part2.pt", tmp_path)
+    refused(ranks, "on rank 2.*different splits", folder=tmp_path)
+
+
+SPOILED = {
+    "missing": (Path.unlink, "No such file"),
+    "cut short": (lambda path: path.write_bytes(path.read_bytes()[:-500]), "damaged"),
+    "empty": (lambda path: path.write_bytes(b""), "damaged"),
+    "a tensor": (lambda path: torch.save(torch.ones(2), path), "not a part"),
+    "no labels": (lambda path: remove_keys(path, "y"), "lacks y"),
+    "of five": (lambda path: torch.save(torch.load(path) | {"parts": 5}, path), "5 parts.*4 ranks"),
+    "a copy": (lambda path: shutil.copy(path.with_name("part0.pt"), path), "of rank 0|wrong ranks"),
+}
+
+
+@NAMED
+@pytest.mark.parametrize("fault", SPOILED)
+def test_a_bad_part_on_one_rank_stops_all(ranks, tmp_path, named, fault):
+    spoil, cause = SPOILED[fault]
+    spoil(write_parts(tmp_path, named=named) / "part2.pt")
+    refused(ranks, f"On rank 2: .*part2.pt.*({cause})", folder=tmp_path)
+
+
+@pytest.mark.parametrize("flag", [{"epochs": 3}, {"every": 1}, {"framework": "other"}], ids=str)
+def test_ranks_with_different_flags_are_refused(ranks, tmp_path, flag):
+    refused(ranks, f"--{next(iter(flag))} is .* on rank 1", flag, folder=write_parts(tmp_path))
+
+
+def test_parts_and_a_checkpoint_as_0_2_0_wrote_them_still_train(ranks, tmp_path):
+    unbroken = accepted(ranks, folder=write_parts(tmp_path / "named"), epochs=4)
+    options = {"folder": write_parts(tmp_path, named=False), "checkpoint": tmp_path / "saved.pt"}
+    accepted(ranks, **options)
+    remove_keys(options["checkpoint"], "framework", "data")
+    shutil.copy(tmp_path / "named" / "part1.pt", tmp_path)
+    assert accepted(ranks, epochs=4, **options) == "resuming after epoch 2\n" + unbroken
+
+
+def test_parts_of_a_directed_graph_train_once_they_name_their_split(ranks, tmp_path):
+    ring = torch.stack([torch.arange(34), torch.arange(34).roll(1)])
+    write_parts(tmp_path, named=False, edge_index=ring)
+    refused(ranks, 'same name under the key "split"', folder=tmp_path)
+    for path in tmp_path.glob("part*.pt"):
+        torch.save(torch.load(path) | {"split": "ring"}, path)
+    assert "epoch 2" in accepted(ranks, folder=tmp_path)
+
+
+@pytest.mark.pyg
+@pytest.mark.dgl
+@NAMED
+@pytest.mark.parametrize(("home", "other"), [("pyg", "dgl"), ("dgl", "pyg")])
+def test_a_checkpoint_of_the_other_framework_is_refused(ranks, tmp_path, named, home, other):
+    options = {"folder": write_parts(tmp_path), "checkpoint": tmp_path / "saved.pt"}
+    accepted(ranks, framework=home, **options)
+    if not named:
+        remove_keys(options["checkpoint"], "framework", "data")
+    cause = f"with --framework {home}" if named else "with another --framework"
+    refused(ranks, f"saved.pt was saved {cause}", framework=other, epochs=4, **options)
+    assert "resuming after epoch 2" in accepted(ranks, framework=home, epochs=4, **options)
+
+
+@pytest.mark.parametrize(
+    ("named", "other"),
+    [
+        (False, {"x": torch.eye(34, 40)}),
+        (False, {"y": torch.arange(34) % 3}),
+        (True, {"x": torch.eye(34).flip(0)}),
+        (True, {"y": torch.arange(34) % 2}),
+        (True, {"train": torch.arange(5)}),
+        (True, {"edge_index": torch.tensor([[0, 1], [1, 0]])}),
+    ],
+    ids=["width", "classes", "features", "labels", "training set", "edges"],
+)
+def test_a_checkpoint_of_other_data_is_refused(ranks, tmp_path, named, other):
+    accepted(ranks, folder=write_parts(tmp_path, **other), checkpoint=(path := tmp_path / "saved"))
+    if not named:
+        remove_keys(path, "framework", "data")
+    refused(ranks, "saved for another data set", folder=write_parts(tmp_path), checkpoint=path)
+
+
+def test_a_checkpoint_resumes_on_another_split_of_its_data(ranks, tmp_path):
+    """The last rank of the second split has no nodes."""
+    accepted(ranks, folder=write_parts(tmp_path), checkpoint=(path := tmp_path / "saved.pt"))
+    write_parts(tmp_path, torch.arange(34) % 3)
+    assert "resuming after epoch 2" in accepted(ranks, folder=tmp_path, checkpoint=path, epochs=4)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [("text", "damaged"), ("part0.pt", "not a checkpoint"), ("absent/saved.pt", "Cannot write")],
+)
+def test_an_unusable_checkpoint_stops_all_ranks(ranks, tmp_path, name, cause):
+    (tmp_path / "text").write_text("epoch 3")
+    refused(
+        ranks, f"On rank 0: .*{cause}", folder=write_parts(tmp_path), checkpoint=tmp_path / name
     )
 
 
