@@ -1,6 +1,9 @@
 """Our layers beside PyG's own, and inside PyG's tools."""
 
 import copy
+import inspect
+import types
+import typing
 import warnings
 from unittest import mock
 
@@ -365,6 +368,29 @@ def test_gnn_explainer(model):
     assert masks[0].shape == (edges.size(1),)
     assert masks[0].std() > 0
     close(masks[0], masks[-1], 1e-4)
+
+
+INSPECTED = "message aggregate message_and_aggregate update edge_update explain_message".split()
+LAYERS = [
+    cls
+    for cls in map(vars(pyg).get, pyg.__all__)
+    if isinstance(cls, type) and issubclass(cls, builtin.MessagePassing)
+]
+
+
+def oldest_pyg_reads(annotation):
+    """PyG 2.6 looks for a name on each part of an annotation, which `Any` and `A | B` lack."""
+    if annotation is typing.Any or isinstance(annotation, types.UnionType):
+        return False
+    return all(map(oldest_pyg_reads, typing.get_args(annotation)))
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids=lambda layer: layer.__name__)
+def test_the_signatures_that_pyg_inspects_suit_the_oldest_pyg(layer):
+    for name in INSPECTED:
+        if (method := getattr(layer, name)).__module__.startswith("gcn_ext"):
+            for argument, annotation in inspect.get_annotations(method).items():
+                assert oldest_pyg_reads(annotation), f"{name} has {argument}: {annotation}"
 
 
 def test_the_sum_variant_passes_pygs_test_for_bipartite_layers():

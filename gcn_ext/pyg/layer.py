@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch_geometric.nn import Linear, MessagePassing, SumAggregation
+from torch_geometric.typing import OptTensor
 from torch_geometric.utils import spmm
 
 from gcn_ext import checks, modes
@@ -49,7 +50,10 @@ class Passing(Layer, MessagePassing):
     def message_and_aggregate(self, adj_t: Tensor, x: Tensor) -> Tensor:
         return spmm(adj_t, x, reduce="sum" if _sums(self) else self.aggr)
 
-    def explain_message(self, inputs: Tensor, dim_size: int, entry_mask: Any = None) -> Tensor:
+    # PyG reads this signature, and PyG 2.6 crashes on both `Any` and `Tensor | None`.
+    def explain_message(
+        self, inputs: Tensor, dim_size: int, entry_mask: OptTensor = None
+    ) -> Tensor:
         if entry_mask is None:  # a subclass's own `forward` has called `propagate`
             return super().explain_message(inputs, dim_size)
         return (inputs.movedim(self.node_dim, -1) * entry_mask).movedim(-1, self.node_dim)
