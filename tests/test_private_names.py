@@ -240,7 +240,8 @@ def test_every_private_name_in_the_source_is_listed_here():
                 used.update(part for text in texts for part in str(text).split("."))
     listed = set(re.findall(r"\w+", str([IN_MODULES, OPTIONAL, NEEDED])))
     foreign = {name for name in used - own if re.match("_[^_]", name)}
-    assert foreign - listed == {"_make", "_replace"}  # a named tuple's, which are public
+    # A named tuple's are public, and test_twins.py saves and loads without `_metadata`.
+    assert foreign - listed == {"_make", "_replace", "_metadata"}
 
 
 if __name__ == "__main__":

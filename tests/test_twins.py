@@ -1,9 +1,11 @@
 """A checkpoint from one adapter loads in the other, and gives the same function."""
 
 import copy
+import io
 
 import pytest
 import torch
+import torch.nn.functional as F
 from adapters import Adapter, close
 from strategies import random_graph
 from torch import nn
@@ -69,11 +71,146 @@ def test_a_checkpoint_crosses_over_and_back(source, target, name, assign):
         torch.testing.assert_close(unchanged, kept, rtol=0, atol=0)
 
 
+def reopened(state):
+    torch.save(copy.deepcopy(state), file := io.BytesIO())
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+
+
+def refused(module, state, message, **options):
+    """Loading raises, and leaves the graph layers as they were."""
+    layers = getattr(module, "filter", module)
+    before = copy.deepcopy(layers.state_dict())
+    with pytest.raises(RuntimeError, match=message):
+        module.load_state_dict(state, **options)
+    torch.testing.assert_close(layers.state_dict(), before, rtol=0, atol=0)
+
+
+KINDS = {
+    "gcn": lambda a, **o: a.gcn(3, 3, **{"variant": "laplacian_sym"} | o),
+    "cheb": lambda a, **o: a.cheb(3, 3, 2, **CHEB | o),
+    "temporal": lambda a, **o: a.module.TemporalChebConv(3, 2, 3, **o),
+    "ChebIIConv": lambda a, **o: a.module.ChebIIConv(4, **o),
+    "GCN": lambda a, **o: a.module.GCN(3, 4, 2, **o),
+    "ChebNet": lambda a, **o: a.module.ChebNet(3, 4, 2, **o),
+    "ChebNetII": lambda a, **o: a.module.ChebNetII(3, 4, 2, **o),
+    "GraphClassifier": lambda a, **o: a.module.GraphClassifier(3, 4, 2, 2, **o),
+}
+MISMATCHES = [
+    *((kind, "variant", "laplacian_rw") for kind in KINDS),
+    *((kind, "activation", torch.tanh) for kind in KINDS if "II" not in kind),
+    *((kind, "lambda_max", 1.5) for kind in KINDS if "cheb" in kind.lower() or kind == "temporal"),
+]
+
+
 @both_ways
-def test_without_a_variant_it_is_refused_as_the_two_would_differ(source, target):
-    for make in lambda a: a.gcn(3, 3), lambda a: a.cheb(3, 3, 2):
-        with pytest.raises(RuntimeError, match="Missing key"):
-            make(target).load_state_dict(make(source).state_dict())
+@pytest.mark.parametrize(("kind", "option", "value"), MISMATCHES)
+def test_a_twin_with_another_option_is_refused_but_not_within_one_adapter(
+    source, target, kind, option, value
+):
+    state = reopened(trained(KINDS[kind](source, **{option: value})).state_dict())
+    for options in {}, {"strict": False}, {"assign": True}:
+        refused(KINDS[kind](target), state, f"saved with `{option}=", **options)
+    KINDS[kind](target, **{option: value}).load_state_dict(state)
+    KINDS[kind](source).load_state_dict(state)
+    KINDS[kind](target).load_state_dict(dict(state))  # a plain dict has no metadata
+
+
+def test_dgls_default_relu_is_not_lost():
+    state = DGL.module.ChebConv(3, 2, 3, **CHEB).state_dict()
+    refused(PYG.module.ChebConv(3, 2, 3, **CHEB), state, r"with `activation=torch\.nn\.ReLU\(\)`\.")
+
+
+# The values in one list are the same option, and those in different lists are not.
+SPELLINGS = {
+    "activation": [
+        [None, nn.Identity()],
+        [F.relu, torch.relu, torch.relu_, torch.Tensor.relu, nn.ReLU(), nn.ReLU(inplace=True)],
+        [F.leaky_relu, nn.LeakyReLU()],
+        [nn.LeakyReLU(0.2)],
+        [F.elu, nn.ELU(1)],
+        [F.gelu, nn.GELU()],
+        [nn.GELU("tanh")],
+        [torch.tanh, F.tanh, nn.Tanh()],
+    ],
+    "lambda_max": [
+        [None, 2, 2.0, [2, 2], torch.tensor(2.0)],
+        [1.7, torch.tensor([1.7]), torch.tensor(1.7, dtype=torch.float64)],
+        [[1.5, 2], torch.tensor([1.5, 2])],
+        ["exact"],
+        [nn.Parameter(torch.tensor(2.0)), nn.Parameter(torch.tensor(3.0))],
+    ],
+}
+
+
+@both_ways
+@pytest.mark.parametrize("option", SPELLINGS)
+def test_spellings_of_one_option_are_equal(source, target, option):
+    values = [(i, value) for i, same in enumerate(SPELLINGS[option]) for value in same]
+    twins = [(i, KINDS["cheb"](target, **{option: value})) for i, value in values]
+    for i, value in values:
+        state = KINDS["cheb"](source, **{option: value}).state_dict()
+        for j, twin in twins:
+            if i == j:
+                twin.load_state_dict(state)
+            else:
+                refused(twin, state, f"`{option}=", strict=False)
+
+
+@both_ways
+def test_two_is_not_the_default_lambda_of_the_plain_laplacian(source, target):
+    state = source.cheb(3, 2, 2, variant="laplacian", lambda_max=2).state_dict()
+    refused(target.cheb(3, 2, 2, variant="laplacian"), state, "`lambda_max=2`")
+
+
+@both_ways
+def test_an_unknown_activation_is_not_compared(source, target):
+    def tanh(x):
+        return x.relu()
+
+    for pair in (tanh, torch.relu), (torch.relu, tanh), (tanh, lambda x: x.relu()):
+        first, twin = (KINDS["gcn"](a, activation=f) for a, f in zip((source, target), pair))
+        twin.load_state_dict(reopened(first.state_dict()))
+
+
+@both_ways
+@pytest.mark.parametrize("kind", ["gcn", "cheb", "GCN", "ChebNet", "GraphClassifier"])
+@pytest.mark.parametrize("strict", [True, False])
+def test_without_a_variant_it_is_refused_as_the_two_would_differ(source, target, kind, strict):
+    plain, state = KINDS[kind](target, variant=None), KINDS[kind](source).state_dict()
+    unchosen = KINDS[kind](source, variant=None).state_dict()
+    for checkpoint in state, dict(state), unchosen, dict(unchosen):
+        refused(plain, checkpoint, "`variant", strict=strict)
+    refused(KINDS[kind](target), unchosen, "`variant=None`", strict=strict)
+
+
+@both_ways
+def test_a_layer_that_the_checkpoint_leaves_out_is_not_compared(source, target):
+    state, twin = source.module.GCN(3, 4, 2).state_dict(), target.module.GCN(3, 4, 2)
+    twin.convs[1].variant = "rw"
+    for key in [key for key in state if key.startswith("convs.1.")]:
+        del state[key]
+    assert len(twin.load_state_dict(state, strict=False).missing_keys) == 2
+
+
+def test_a_subclass_may_use_the_name_of_its_twins_weight():
+    class Projected(DGL.module.GraphConv):
+        def __init__(self):
+            super().__init__(3, 3, weight=False)
+            self.lin = nn.Linear(3, 3)
+
+    Projected().load_state_dict(dict(Projected().state_dict()))
+
+
+def test_the_record_is_plain_strings_that_later_releases_must_keep():
+    layer = DGL.module.ChebConv(3, 2, 3, nn.LeakyReLU(0.2), lambda_max=[1.5, 2], **CHEB)
+    assert list(layer.state_dict(destination={})) == ["linear.weight", "linear.bias"]
+    assert reopened(layer.state_dict())._metadata[""] == {
+        "version": 1,
+        "gcn_ext": "dgl",
+        "variant": "'laplacian_sym'",
+        "activation": "torch.nn.LeakyReLU(negative_slope=0.2)",
+        "lambda_max": "[1.5, 2]",
+    }
 
 
 @both_ways

@@ -29,7 +29,7 @@ class Layer(torch.nn.Module):
     _variants: Collection[str | None] = (None, *VARIANTS)
     _takes_lambda: ClassVar[bool] = False
     _walks: ClassVar[bool] = False  # whether it takes several steps, and so needs a square graph
-    _stored_as: ClassVar[str | None] = None  # how its `state_dict` names its weights; see `twins`
+    _stored_as: ClassVar[str | None] = None  # its adapter and layout, if it has a twin
 
     if TYPE_CHECKING:  # the built-ins that this is mixed with carry no types
 
@@ -121,10 +121,17 @@ class Layer(torch.nn.Module):
         """`module`, as a function of features that are [..., N, F]."""
         return lambda h: self._inward(module(self._outward(h, x)))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        if self._stored_as is not None and self.variant is not None:
-            twins.translate(state_dict, prefix, self._stored_as, lambda: len(self.lins))
-        super()._load_from_state_dict(state_dict, prefix, *args)
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if self._stored_as is not None:
+            getattr(destination, "_metadata", {}).get(prefix[:-1], {}).update(twins.record(self))
+
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: Any, *args: Any
+    ) -> None:
+        if self._stored_as is not None:
+            twins.accept(self, state_dict, prefix, local_metadata)
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args)
 
     def __prepare_scriptable__(self) -> Any:
         raise TypeError(

@@ -34,6 +34,8 @@ def _per_graph(values: Any, graph: Any) -> Any:
 
 
 class _Spectral(Chebyshev, DGLLayer):
+    _stored_as = "dgl"
+
     def _laplacian(self, x: Tensor, graph: Any, weight: Any, lambda_max: Any) -> Operator:
         """This layer's L̃, on the caller's graph over `x`."""
         lambda_max = self._lambda(lambda_max, self._variant_or("dgl cheb"), signed=True)

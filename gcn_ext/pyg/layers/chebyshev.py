@@ -25,6 +25,7 @@ _NORMALIZATIONS = {None: "laplacian", "rw": "laplacian_rw", "sym": "laplacian_sy
 
 class _Spectral(Chebyshev, Passing):
     _weight_argument, _stock_message = "norm", builtin.ChebConv.message
+    _stored_as = "pyg"
 
     def _laplacian(
         self, x: Tensor, graph: Any, weight: Any, batch: Any, lambda_max: Any, convention: str
