@@ -17,6 +17,14 @@ from gcn_ext.nn.layer import Layer
 Model = TypeVar("Model", bound=nn.Module)
 
 _ADAPTERS = {"torch_geometric.nn": "gcn_ext.pyg", "dgl.nn.pytorch": "gcn_ext.dgl"}
+# What follows from a built-in's lack of an option. The others are initialisers.
+_WITHOUT = {
+    "variant": "so the answers would change wherever its own matrix differs; keep our layer",
+    "activation": "so the answers would change; apply it after the layer, and set it to None",
+    "lambda_max": "so the answers would change unless λ is the default; pass λ to `forward` as "
+    "the built-in takes it, and set it to None",
+}
+_WITHOUT_INITIALIZER = "which changes no answer once the weights are drawn; set it to None first"
 
 
 def _replacements() -> dict[type, Any]:
@@ -41,8 +49,9 @@ def convert(
     """Turn the built-in layers that `gcn_ext.pyg` and `gcn_ext.dgl` offer into ours, in place.
 
     Each layer stays the same object with the same parameters, so optimisers, hooks and checkpoints
-    go on working. Subclasses are never touched. One warning lists the layers that were left, or
-    says that there was nothing to convert. After an error, the model is as it was.
+    go on working. A subclass keeps its class. One warning lists the layers that were left, names an
+    option that reached no layer, or says that there was nothing to convert. After an error, the
+    model is as it was.
 
     Args:
         model: Any module, or a single layer.
@@ -55,15 +64,15 @@ def convert(
     """
     checks.choice("variant", variant, (None, *VARIANTS))
     lambda_max, ours = read_lambda(lambda_max), _replacements()
-    plan, left, has_ours = [], [], False
+    plan, left = [], []
     for label, layer in _labelled(model):
-        cls, has_ours = type(layer), has_ours or isinstance(layer, Layer)
+        cls = type(layer)
         if isinstance(layer, tuple(ours)) and not isinstance(layer, Layer):
             if reason := _reason_to_leave(layer, ours.get(cls), force):
                 left.append(f"{label}: {reason}")
                 continue
             cls = ours[cls]
-        elif cls not in ours.values():
+        elif not isinstance(layer, Layer):
             continue
         plan.append((layer, cls))
         if variant is not None and not cls._takes_lambda:
@@ -82,16 +91,22 @@ def convert(
             layer.lambda_max = layer.lambda_max if lambda_max is None else lambda_max
         elif variant is not None:
             layer._set_variant(variant)
+
+    notes = []
     if left:
-        listed = "\n  ".join(left)
-        warnings.warn(f"gcn_ext.convert left these layers as they were:\n  {listed}", stacklevel=2)
-    elif not plan and not has_ours:
+        notes.append("left these layers as they were:\n  " + "\n  ".join(left))
+    elif not plan:
         offered = ", ".join(sorted({cls.__name__ for cls in ours})) or "those of PyG and DGL"
-        warnings.warn(
-            f"gcn_ext.convert found nothing to convert in {type(model).__name__}. The layers "
-            f"that it converts are {offered}.",
-            stacklevel=2,
+        notes.append(
+            f"found nothing to convert in {type(model).__name__}. The layers that it converts "
+            f"are {offered}."
         )
+    if variant is not None and all(cls._takes_lambda for _, cls in plan):
+        notes.append("gave `variant` to no layer. It is for GCN layers and their relatives.")
+    if lambda_max is not None and not any(cls._takes_lambda for _, cls in plan):
+        notes.append("gave `lambda_max` to no layer. It is for Chebyshev layers.")
+    if notes:
+        warnings.warn("\n".join(f"gcn_ext.convert {note}" for note in notes), stacklevel=2)
     return model
 
 
@@ -124,7 +139,8 @@ def revert(model: Model) -> Model:
         elif "forward" in layer.__dict__:
             reason = "its `forward` was replaced"
         elif extras := [name for name in layer._extras if getattr(layer, name) is not None]:
-            reason = f"the built-in has no `{extras[0]}`; set it to None first"
+            advice = _WITHOUT.get(extras[0], _WITHOUT_INITIALIZER)
+            reason = f"the built-in has no `{extras[0]}`, {advice}"
         else:
             reason = layer._could_differ(layer)
         plan.append(layer)

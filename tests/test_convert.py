@@ -47,6 +47,30 @@ def test_options_reach_their_layers_and_can_be_changed_later(adapter):
     model.cheb.reset_parameters()
 
 
+@pytest.mark.parametrize(
+    ("layer", "option", "value"), [("gcn", "lambda_max", "exact"), ("cheb", "variant", "rw")]
+)
+def test_an_option_that_reaches_no_layer_is_named_in_the_one_warning(adapter, layer, option, value):
+    alone, left = getattr(Net(adapter), layer), Net(adapter)
+    other = left.cheb if layer == "gcn" else left.gcn
+    other.forward = other.forward
+    for model in alone, alone, left, torch.nn.Linear(2, 2):  # `alone` is ours the second time
+        with pytest.warns(UserWarning, match=f"gave `{option}` to no layer") as caught:
+            gcn_ext.convert(model, **{option: value})
+        assert [warning.filename for warning in caught] == [__file__]
+        assert ("left these" in str(caught[0].message)) == (model is left)
+    quietly(Net(adapter), **{option: value})
+
+
+def test_options_reach_our_layers_that_have_no_builtin_and_subclasses_of_ours(adapter):
+    ours, mine = adapter.module, adapter.gcn(2, 2)
+    mine.__class__ = cls = type("Mine", (type(mine),), {})
+    model = torch.nn.ModuleList([ours.ChebIIConv(3), ours.TemporalChebConv(2, 2, 2), mine])
+    quietly(model, variant="rw", lambda_max=1.5)
+    assert (model[0].lambda_max, model[1].lambda_max) == (1.5, 1.5)
+    assert (type(mine), mine.variant) == (cls, "rw")
+
+
 def test_a_contradicted_variant_converts_nothing(adapter):
     model = torch.nn.ModuleList([Net(adapter), Net(adapter)])
     setattr(model[1].gcn, *{"pyg": ("normalize", False), "dgl": ("_norm", "left")}[adapter.name])
@@ -222,15 +246,22 @@ def test_a_model_with_nothing_to_convert_gets_a_warning():
             tool(model.state_dict())
 
 
+CHANGES = ", so the answers would change"
+
+
 @pytest.mark.parametrize(
     ("case", "options", "reason"),
     rows(
         *DIFFERING,
-        *((case.name, {"variant": "laplacian"}, "`variant`") for case in LAYERS),
-        ("pyg.GCNConv", {"activation": torch.relu}, "`activation`"),
-        ("pyg.ChebConv", {"lambda_max": "exact"}, "`lambda_max`"),
-        ("dgl.ChebConv", {"lambda_max": 3.0}, "`lambda_max`"),
-        ("dgl.GraphConv", {"bias_initializer": torch.nn.init.ones_}, "`bias_initializer`"),
+        *((case.name, {"variant": "laplacian"}, f"`variant`{CHANGES}") for case in LAYERS),
+        ("pyg.GCNConv", {"activation": torch.relu}, f"`activation`{CHANGES}"),
+        ("pyg.ChebConv", {"lambda_max": "exact"}, f"`lambda_max`{CHANGES}"),
+        ("dgl.ChebConv", {"lambda_max": 3.0}, f"`lambda_max`{CHANGES}"),
+        (
+            "dgl.GraphConv",
+            {"bias_initializer": torch.nn.init.ones_},
+            "`bias_initializer`.*no answer",
+        ),
     ),
 )
 def test_a_refused_revert_changes_nothing(case, options, reason):
@@ -244,8 +275,9 @@ def test_a_refused_revert_changes_nothing(case, options, reason):
 @pytest.mark.parametrize("case", cases())
 @pytest.mark.parametrize("variant", ["sum", "laplacian_sym"])
 def test_taking_a_variant_off_again_gives_the_builtin_back(case, variant):
+    variant = None if "Cheb" in case.name else variant  # `convert` gives those no variant
     layer, inputs = quietly(case.layer(ours=False), variant=variant), case.inputs()
-    layer.variant = None  # as the refusal says
+    layer.variant = None
     agree(case.step(gcn_ext.revert(layer), *inputs), case.step(case.layer(ours=False), *inputs))
 
 
