@@ -15,6 +15,7 @@ MAX_SIZE = 2**31 - 1
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+ORDER = "PyG's layers and models take `(x, edge_index)`, and DGL's take `(graph, feat)`."
 
 
 def describe(value: object) -> str:
@@ -74,10 +75,37 @@ def device(name: str, value: Tensor, wanted: torch.device) -> None:
 
 def floating(name: str, x: Any) -> None:
     if not isinstance(x, Tensor) or x.dtype not in FLOATS:
-        raise TypeError(
-            f"`{name}` must be a floating-point tensor, but got {describe(x)}. "
-            f"Convert it with `torch.as_tensor({name}).float()`."
-        )
+        dense = f"{name}.toarray()" if hasattr(x, "toarray") else name
+        fix = f"Convert it with `torch.as_tensor({dense}).float()`."
+        if _is_graph(x):
+            fix = f"That looks like a graph. Check the order of the arguments: {ORDER}"
+        raise TypeError(f"`{name}` must be a floating-point tensor, but got {describe(x)}. {fix}")
+
+
+def _is_graph(value: Any) -> bool:
+    """Whether it is a graph in a form that features never take, or a list that starts with one."""
+    if isinstance(value, (tuple, list)):
+        return bool(value) and _is_graph(value[0])
+    if isinstance(value, Tensor):
+        return value.dtype in _INTEGERS and value.ndim == 2 and len(value) == 2
+    return hasattr(type(value), "num_edges") or hasattr(value, "sparse_sizes")
+
+
+def is_graph_and_weights(value: Any) -> bool:
+    """Whether it is a pair such as `(edge_index, None)`, and not a list of two graphs."""
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        return False
+    graph, weight = value
+    return weight is None or (
+        isinstance(weight, Tensor) and not _is_graph(weight) and _is_graph(graph)
+    )
+
+
+def order_fix(value: Any) -> str:
+    """A sentence to go before other advice, if what was given as the graph could be features."""
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return f"If these are the features, check the order of the arguments: {ORDER} "
+    return ""
 
 
 def features(name: str, x: Any, dim: int | None = None) -> None:
@@ -105,9 +133,11 @@ def sparse_matrix(name: str, value: Tensor, fix: str) -> None:
 def fits(name: str, x: Tensor, weight: Tensor, width: int) -> None:
     """`x` must have the width, the device and (outside autocast) the dtype of a layer."""
     if x.shape[-1] != width:
+        fix = f"Construct the layer with an input size of {x.size(-1)}."
+        if x.layout != torch.strided and x.size(0) == x.size(1):
+            fix += f" If it is the adjacency matrix, check the order of the arguments: {ORDER}"
         raise ValueError(
-            f"`{name}` has {x.size(-1)} features per node, but the layer takes {width}. "
-            f"Construct the layer with an input size of {x.size(-1)}."
+            f"`{name}` has {x.size(-1)} features per node, but the layer takes {width}. {fix}"
         )
     if not (x.is_cpu and weight.is_cpu):
         device(name, x, weight.device)
@@ -127,6 +157,7 @@ def edge_index(value: Any) -> None:
         return
     raise (ValueError if dense else TypeError)(
         f"`edge_index` must be an integer tensor of shape [2, E], but got {describe(value)}. "
+        + order_fix(value)
         + (graph_fix(value, "edge_index") or _ids_fix(value))
     )
 
@@ -134,6 +165,11 @@ def edge_index(value: Any) -> None:
 def graph_fix(value: Any, name: str) -> str | None:
     """What to pass in place of `value`, if it is a graph in another form."""
     shape = tuple(getattr(value, "shape", ()))
+    if is_graph_and_weights(value):
+        return (
+            "That is a pair of a graph and its weights, as PyG's `add_self_loops` returns. Unpack "
+            "it, and pass the two as separate arguments."
+        )
     if hasattr(value, "canonical_etypes"):
         return f"For a DGL graph, pass `gcn_ext.Graph.from_dgl({name})`."
     integers = isinstance(value, Tensor) and value.dtype in _INTEGERS

@@ -8,6 +8,7 @@ from adapters import Adapter, close
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from strategies import PATH, random_graph
+from test_drop_in import Case
 
 import gcn_ext
 from gcn_ext import reference
@@ -280,6 +281,61 @@ def test_weights_for_a_batch_of_samples_need_such_features(adapter, entry):
 def test_a_dense_matrix_is_shown_its_conversion(adapter):
     with pytest.raises(PROMISED, match=r"Graph\.from_matrix"):
         adapter.call(adapter.gcn(2, 2), torch.ones(3, 2).double().to(adapter.device), torch.eye(3))
+
+
+def everything(adapter):
+    """Layers and models, each with its features and each form of one graph."""
+    modules = [make(adapter) for make in ENTRIES.values() if make]
+    ours = adapter.module
+    modules += [ours.ChebIIConv(3), ours.ChebNetII(3, 4, 2), ours.GCN(3, 4, 3, input_dropout=0.5)]
+    modules += [Case(f"{adapter.name}.{name}", width=3).layer() for name in ("SGConv", "TAGConv")]
+    edges = random_graph().edge_index.to(adapter.device)
+    for module in modules:
+        shape = (2, 12, 3, 4) if "Temporal" in type(module).__name__ else (12, 3)
+        x = torch.randn(shape, device=adapter.device).double()
+        for graph in edges, adapter.graph(edges, 12), gcn_ext.Graph(edges):
+            yield adapter.ready(module), x, graph
+
+
+def call(adapter, module, x, graph):
+    return module(x, graph) if adapter.name == "pyg" else module(graph, x)
+
+
+def test_a_graph_paired_with_its_weights_is_told_to_unpack(adapter):
+    for module, x, graph in everything(adapter):
+        for weight in None, torch.ones(40), torch.ones(40).long(), torch.ones(2, 40):
+            with pytest.raises(TypeError, match=r"pair of a graph and its weights.*Unpack"):
+                call(adapter, module, x, (graph, weight))
+
+
+def test_the_other_frameworks_order_of_arguments_is_named(adapter):
+    for module, x, graph in everything(adapter):
+        for swapped in graph, (graph, None), [graph, graph]:
+            with pytest.raises(PROMISED, match="order of the arguments") as caught:
+                call(adapter, module, swapped, x)
+            assert "float()" not in str(caught.value)
+
+
+@pytest.mark.parametrize("x", [torch.ones(3, 2), torch.eye(3), torch.eye(3).to_sparse()])
+def test_the_order_is_named_where_either_argument_could_be_a_matrix(adapter, x):
+    matrix, width = torch.eye(3).to_sparse(), x.size(1)
+    calls = [(adapter.gcn(width, 2, torch.float32), PATH)]
+    if not x.is_sparse:
+        calls += [(calls[0][0], matrix), (adapter.module.ChebNetII(width, 4, 2), matrix)]
+    for module, graph in calls:
+        with pytest.raises(PROMISED, match="order of the arguments"):
+            call(adapter, module.cpu(), graph, x)
+
+
+@pytest.mark.parametrize("name", ["GCN", "ChebNet", "ChebNetII", "GraphClassifier"])
+def test_a_keyword_that_neither_a_model_nor_its_layers_take(adapter, name):
+    pyg_options = {"act": "elu", "act_first": True, "act_kwargs": {}, "jk": "cat"}
+    if adapter.name == "pyg" or "Cheb" in name:  # DGL's `GraphConv` has a `norm` of its own
+        pyg_options |= {"norm": "batch_norm", "norm_kwargs": {}}
+    for option, value in (pyg_options | {"varient": "rw"}).items():
+        fix = r"PyG's own `GCN`.*`gcn_ext\.convert`" if option in pyg_options else "spelling"
+        with pytest.raises(TypeError, match=f"`{name}` nor its layers take `{option}`.*{fix}"):
+            getattr(adapter.module, name)(3, 4, 2, 2, **{option: value})
 
 
 def test_sizes_past_a_limit_are_refused_before_anything_is_allocated():

@@ -41,7 +41,9 @@ class GCN(GCNBase):
         return self._run(feat, convolve)
 
     def _per_layer(self, name: str, value: Any) -> Any:
-        if not isinstance(value, (list, tuple)):
+        if not isinstance(value, (list, tuple)) or (
+            name == "graph" and checks.is_graph_and_weights(value)  # the layer says what is wrong
+        ):
             return [value] * self.num_layers
         if len(value) != self.num_layers:
             raise ValueError(

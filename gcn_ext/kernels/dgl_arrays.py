@@ -31,10 +31,11 @@ def read_ids(graph: Any) -> Ids:
     if index is not None and (entry := cache.find(key := ("dgl", id(index), id(type(graph))))):
         return entry[1]
     if not hasattr(graph, "canonical_etypes"):
-        fix = checks.graph_fix(graph, "graph") or "Layers take the graph first, then the features."
+        fix = checks.order_fix(graph) + (checks.graph_fix(graph, "graph") or "")
         if isinstance(graph, Tensor) and graph.shape[:1] == (2,) and not graph.is_floating_point():
-            fix = "For an `edge_index`, pass `gcn_ext.Graph(graph)`."
-        fix = "Only `GCN` takes a list of blocks." if isinstance(graph, list) else fix
+            fix = "For an `edge_index`, pass `gcn_ext.Graph(graph, num_nodes=N)`."
+        if not fix:
+            fix = "Only `GCN` takes a list of blocks." if isinstance(graph, list) else checks.ORDER
         raise TypeError(f"`graph` must be a DGLGraph, but got {checks.describe(graph)}. {fix}")
     if len(relations := graph.canonical_etypes) != 1:
         raise ValueError(

@@ -13,8 +13,11 @@ from gcn_ext.kernels.snapshot import Snapshot
 from gcn_ext.nn.dropout import FeatureDropout
 from gcn_ext.nn.layer import Layer, plain_weight
 
+_PYG_OPTIONS = "act", "act_first", "act_kwargs", "norm", "norm_kwargs", "jk"
+
 
 class _Model(nn.Module):
+    _layer: ClassVar[Callable[..., nn.Module]]
     __prepare_scriptable__: Any = Layer.__prepare_scriptable__
 
     def reset_parameters(self) -> None:
@@ -23,6 +26,21 @@ class _Model(nn.Module):
             for module in child if isinstance(child, nn.ModuleList) else [child]:
                 if callable(reset := getattr(module, "reset_parameters", None)):
                     reset()
+
+    def _new_layer(self, *sizes: int, **options: Any) -> nn.Module:
+        try:
+            return type(self)._layer(*sizes, **options)
+        except TypeError as error:
+            # A layer may pass keywords on to its base class, so its signature does not list them.
+            unknown = [name for name in options if f"keyword argument {name!r}" in str(error)]
+            if not unknown:
+                raise
+        fix = "Remove it, or correct its spelling."
+        if unknown[0] in _PYG_OPTIONS:
+            fix = "PyG's own `GCN` does: build that one, and pass it to `gcn_ext.convert`."
+        raise TypeError(
+            f"Neither `{type(self).__name__}` nor its layers take `{unknown[0]}`. {fix}"
+        )
 
 
 def _widths(sizes: tuple[int, int, int], num_layers: int) -> list[tuple[int, int]]:
@@ -34,8 +52,6 @@ def _widths(sizes: tuple[int, int, int], num_layers: int) -> list[tuple[int, int
 class _Stack(_Model):
     """Graph layers with ReLU and dropout between them."""
 
-    _layer: ClassVar[Callable[..., nn.Module]]
-
     def __init__(
         self, sizes: tuple[int, int, int], num_layers: int, dropout: float, options: dict[str, Any]
     ) -> None:
@@ -44,7 +60,7 @@ class _Stack(_Model):
         super().__init__()
         self.in_channels, self.hidden_channels, self.out_channels = sizes
         self.num_layers, self.dropout = len(widths), nn.Dropout(dropout)
-        self.convs = nn.ModuleList(type(self)._layer(a, b, **options) for a, b in widths)
+        self.convs = nn.ModuleList(self._new_layer(a, b, **options) for a, b in widths)
 
 
 class GCNBase(_Stack):
@@ -105,8 +121,6 @@ class ChebNetBase(GCNBase):
 
 
 class ChebNetIIBase(_Model):
-    _layer: ClassVar[Callable[..., nn.Module]]
-
     def __init__(
         self,
         in_channels: int,
@@ -139,7 +153,7 @@ class ChebNetIIBase(_Model):
         self.num_layers, self.lins = len(widths), nn.ModuleList(nn.Linear(*w) for w in widths)
         self.input_dropout, self.dropout = FeatureDropout(input_dropout), nn.Dropout(dropout)
         self.filter_dropout = nn.Dropout(filter_dropout)
-        self.filter = type(self)._layer(K, **kwargs)
+        self.filter = self._new_layer(K, **kwargs)
 
     def _transform(self, name: str, x: Tensor) -> Tensor:
         """All that comes before the filter."""
