@@ -533,11 +533,31 @@ def test_edge_dropout_draws_what_the_built_in_draws(kind, graph, loops):
     if loops:
         edges = torch.cat([torch.arange(0, n, 2).expand(2, -1), edges], 1)
         weight = None if weight is None else torch.rand(edges.size(1)).add(0.5).requires_grad_()
-    layers = kind.pair(**{"dropout" if kind.framework == "pyg" else "edge_drop": 0.4})
+    # From its second step on, PyG's drops from weights that it has dropped already (case 38).
+    layers = kind.pair(
+        **{"dropout": 0.4, "K": 1} if kind.framework == "pyg" else {"edge_drop": 0.4}
+    )
     for route in ROUTES:
         with gcn_ext.use_kernel(route):
             agree(kind, *layers, x, edges, weight)
     agree(kind, *(layer.eval() for layer in layers), x, edges, weight)
+
+
+@kinds("pyg.APPNP")
+@pytest.mark.parametrize("variant", [None, "sym"])
+def test_38_each_step_drops_from_the_whole_matrix(kind, variant):
+    layer, x = kind.ours(10, 0.1, dropout=0.5, variant=variant), torch.ones(3, 1)
+    one_step, h = kind.builtin(1, 0.0, dropout=0.5), x
+    out = kind(layer, x, PATH)
+    torch.manual_seed(2)
+    for _ in range(10):
+        h = 0.9 * one_step(h, PATH) + 0.1 * x
+    close(out, h)
+    assert max(layer(x, PATH).max() for _ in range(100)) < 2**11
+    with pytest.warns(UserWarning, match="dropout=0.5"):
+        assert type(gcn_ext.convert(one_step)) is kind.builtin
+    with pytest.raises(ValueError, match=r"dropout=0\.5"):
+        gcn_ext.revert(gcn_ext.convert(one_step, force=True))
 
 
 @kinds("pyg.APPNP")

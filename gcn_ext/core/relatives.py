@@ -32,14 +32,13 @@ def ssgc(M: Operator, x: Tensor, K: int, alpha: Any, weight: Weight, bias: Bias)
     return smoothed(M, x, [alpha] + [(1 - alpha) / max(K, 1)] * K, weight, bias)
 
 
-def appnp(M: Operator, x: Tensor, K: int, alpha: Any, redraw: Callable[..., Any] | None) -> Tensor:
-    """K steps of H ← (1 - α) M H + α X. `redraw` makes each step's M from the last one's."""
-    if redraw is None and M.commutes and isinstance(alpha, float):
+def appnp(M: Operator, x: Tensor, K: int, alpha: Any, dropout: Callable[..., Any] | None) -> Tensor:
+    """K steps of H ← (1 - α) M H + α X. Each step applies `dropout` to the whole of M."""
+    if dropout is None and M.commutes and isinstance(alpha, float):
         return polynomial(M, x, [alpha * (1 - alpha) ** k for k in range(K)] + [(1 - alpha) ** K])
     h = x = x.to_dense()
     for _ in range(K):
-        M = M if redraw is None else redraw(M)
-        h = M.step(h, 1 - alpha, (alpha, x))
+        h = (M if dropout is None else M.dropped(dropout, x.dtype)).step(h, 1 - alpha, (alpha, x))
     return h
 
 
@@ -94,4 +93,4 @@ def arma(
             h = act((apart(mix(M.step(x), first)) + skip).to(x.dtype))
             continue
         h = act(M.step(h, 1.0, (1.0, skip)).to(x.dtype))
-    return h.mean(axis) if stacks > 1 else h.squeeze(axis)
+    return h.mean(axis)

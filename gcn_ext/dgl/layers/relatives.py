@@ -69,8 +69,8 @@ class APPNPConv(_Relative, builtin.APPNPConv):
         x, drop = self._inward(feat[:, None] if flat else feat), self.edge_drop
         M = self._read(x, graph, edge_weight)
         idle = type(drop) is nn.Dropout and not ((drop.training and drop.p) or modes.hooked(drop))
-        redraw = None if idle else lambda _: M.dropped(drop, x.dtype)
-        out = self._outward(relatives.appnp(M, x, self._k, number(self._alpha), redraw), x)
+        out = relatives.appnp(M, x, self._k, number(self._alpha), None if idle else drop)
+        out = self._outward(out, x)
         return out.squeeze(1) if flat else out
 
 

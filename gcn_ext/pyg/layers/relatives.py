@@ -1,5 +1,6 @@
 """GCN's relatives. Each takes its built-in's arguments, and the keyword `variant`."""
 
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
@@ -55,22 +56,23 @@ class SSGConv(_Precomputing, builtin.SSGConv):
 class APPNP(_Relative, builtin.APPNP):
     """Personalised PageRank (Gasteiger et al. 2019): K steps of `H ← (1 - α) M H + α X`.
 
-    In training, `dropout` drops entries of M, loops included. A dropped entry stays dropped.
+    In training, `dropout` drops entries of M, loops included, afresh at each step.
     """
 
     _replaces = builtin.APPNP
+
+    @classmethod
+    def _could_differ(cls, layer: Any) -> str | None:
+        if layer.dropout > 0:
+            return f"`dropout={layer.dropout}` could answer differently in training"
+        return None
 
     @entry
     def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
         x = self._inward(x)
         M = self._operator(x, edge_index, edge_weight)
-
-        def redraw(last: Any) -> Any:
-            return last.dropped(lambda entries: F.dropout(entries, self.dropout), x.dtype)
-
-        dropping = self.training and self.dropout > 0
-        out = relatives.appnp(M, x, self.K, number(self.alpha), redraw if dropping else None)
-        return self._outward(out, x)
+        drop = partial(F.dropout, p=self.dropout) if self.training and self.dropout > 0 else None
+        return self._outward(relatives.appnp(M, x, self.K, number(self.alpha), drop), x)
 
 
 class TAGConv(_Relative, builtin.TAGConv):
