@@ -510,6 +510,15 @@ def test_the_cache_is_bounded_in_bytes(adapter, monkeypatch):
     assert 2_000_000 < used["kept"] < 5_000_000  # all of them would take 11 MB
 
 
+def test_42_what_is_kept_for_each_node_counts_too(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 8_000_000)
+    x, kept = torch.randn(10_000, 1), [torch.randint(10_000, (2, 10)) for _ in range(200)]
+    with allocations() as used:
+        for edges in kept:
+            Graph(edges, num_nodes=10_000).operator() @ x
+    assert 4_000_000 < used["kept"] < 10_000_000  # all of them would take 60 MB
+
+
 def test_ten_thousand_fresh_graphs_leave_memory_flat(adapter):
     import psutil
 

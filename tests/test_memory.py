@@ -18,10 +18,13 @@ import torch
 from conftest import INSTALLED
 from test_drop_in import LAYERS, PRODUCT, Case, agree, param
 
+import gcn_ext
+
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it relies on fork and glibc")
 
 NAMES = "pyg.GCNConv", "pyg.ChebConv", "pyg.APPNP", "dgl.GraphConv", "dgl.ChebConv", "dgl.APPNPConv"
 KEPT = [Case(name, nodes=2000) for name in (*NAMES, PRODUCT.name)]
+WINDOWS = [(150_000, 200, False), (150_000, 200, True), (400, 9000, False)]
 
 
 def resident():
@@ -68,6 +71,21 @@ def changing_sizes(framework, ours=True, steps=20):
     return growth(step, steps, warm_up=2)
 
 
+def windows(nodes, steps, weighted):
+    """Slices of one long list of edges, which lives on, so that none of them ever dies."""
+    events, weights = torch.randint(nodes, (2, steps + 302)), torch.rand(steps + 302)
+    x, starts = torch.randn(nodes, 1, requires_grad=True), iter(range(steps + 2))
+
+    def step():
+        window = slice(start := next(starts), start + 300)
+        for _ in range(2):  # as two layers would
+            weight = weights[window] if weighted else None
+            graph = gcn_ext.Graph(events[:, window], weight, num_nodes=nodes)
+            (graph.operator() @ x).sum().backward()
+
+    return growth(step, steps, warm_up=2)
+
+
 def forked(function, *args):
     """`function(*args)` in a copy of this process, which spares importing torch again."""
     reader, writer = os.pipe()
@@ -95,6 +113,8 @@ def measure():
             case.layer()  # imports, once for all runs
             for learnable in False, True:
                 found[f"{case.name} {learnable}"] = forked(kept_losses, case, learnable)
+    for sizes in WINDOWS:
+        found[str(sizes)] = forked(windows, *sizes)
     for framework in filter(INSTALLED.get, INSTALLED):
         found[framework] = forked(changing_sizes, framework)
     return found
@@ -119,6 +139,11 @@ def test_a_kept_loss_does_not_keep_its_graph(case, learnable):
 )
 def test_a_new_size_at_every_step(name):
     assert measured()[name] < 50
+
+
+@pytest.mark.parametrize("sizes", WINDOWS, ids=str)
+def test_42_windows_that_slide_over_one_list_of_edges(sizes):
+    assert measured()[str(sizes)] < 100
 
 
 @pytest.mark.parametrize("case", [param(case) for case in (*LAYERS, PRODUCT)])

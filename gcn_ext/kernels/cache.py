@@ -18,13 +18,18 @@ from gcn_ext.kernels import arrays
 
 MAX_BYTES = 2**29
 MIN_ENTRIES = 16  # the newest stay whatever their size, or large graphs would never be reused
+# Slices of one long tensor never die, and most never come again. So an entry that shares its
+# storage with a newer one has these limits too.
+_MAX_OLDER_BYTES, _MIN_OLDER_ENTRIES = 2**25, 3
 _OVERHEAD = 4096  # bytes of Python objects in an entry
+_ARRAY_OVERHEAD = 512  # the same for each array in it
 _SMALL = 2**18  # bytes; less is quicker to keep than to measure
 
 # A record, a value, and references to the owners, which call back only while they are alive.
 Entry = tuple[Any, Any, list[weakref.ref[Any]]]
 
 _entries: dict[Hashable, Entry] = {}  # from least to most recently used
+_sizes: dict[Hashable, int] = {}  # of the entries that have not been used since they were measured
 _unswept = 0  # about how many bytes have come since the entries were last measured
 
 
@@ -33,24 +38,41 @@ def find(key: Hashable) -> Entry | None:
     entry = _entries.pop(key, None)
     if entry is not None:
         _entries[key] = entry
+        _sizes.pop(key, None)
     return entry
 
 
 def store(key: Hashable, record: Any, value: Any, edges: int, owners: Iterable[object]) -> None:
     """Keep `value`, made from so many edges, until one of `owners` dies or it is pushed out."""
-    global _unswept
 
     def forget(_: object, entries: dict[Hashable, Entry] = _entries) -> None:
         entries.pop(key, None)
 
     _entries[key] = record, value, [weakref.ref(owner, forget) for owner in owners]
-    _unswept += _OVERHEAD + 32 * edges
-    if _unswept > MAX_BYTES // 8 and len(_entries) > MIN_ENTRIES:
-        _unswept, seen, total = 0, set[int](), 0
-        for age, (other, entry) in enumerate(reversed(_entries.copy().items())):
-            total += _OVERHEAD + nbytes(entry[:2], seen)
-            if age >= MIN_ENTRIES and total > MAX_BYTES:
-                _entries.pop(other, None)
+    _sizes.pop(key, None)
+    grown(edges)
+
+
+def grown(numbers: int) -> None:
+    """Note that something is now kept for so many edges or nodes, and drop what no longer fits."""
+    global _unswept, _sizes
+    _unswept += _OVERHEAD + 32 * numbers
+    if _unswept < min(MAX_BYTES // 8, _MAX_OLDER_BYTES // 2) or len(_entries) <= _MIN_OLDER_ENTRIES:
+        return
+    _unswept, sizes, seen, storages = 0, dict[Hashable, int](), set[int](), set[int]()
+    total = older_total = older_count = 0
+    for age, (key, entry) in enumerate(reversed(_entries.copy().items())):
+        size = _sizes.get(key) or _OVERHEAD + nbytes(entry[:2], seen)
+        older = (storage := id(entry[2][-1]())) in storages
+        storages.add(storage)
+        older_count, older_total = older_count + older, older_total + older * size
+        if older and older_count > _MIN_OLDER_ENTRIES and older_total > _MAX_OLDER_BYTES:
+            _entries.pop(key, None)
+        elif (total := total + size) > MAX_BYTES and age >= MIN_ENTRIES:
+            _entries.pop(key, None)
+        elif age >= MIN_ENTRIES:  # a newer one may still be in use, and growing
+            sizes[key] = size
+    _sizes = sizes
 
 
 def trim(keys: list[Hashable], beside: object, limit: int) -> None:
@@ -69,7 +91,7 @@ def nbytes(value: Any, seen: set[int]) -> int:
         value = [value.crow_indices(), value.col_indices(), value.values()]
     if isinstance(value, (Tensor, np.ndarray)):
         place = value.data_ptr() if isinstance(value, Tensor) else value.ctypes.data
-        size = 0 if place in seen else value.nbytes
+        size = 0 if place in seen else value.nbytes + _ARRAY_OVERHEAD
         seen.add(place)
         return size
     if isinstance(value, dict):
