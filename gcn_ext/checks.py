@@ -12,6 +12,7 @@ from torch import Tensor
 from gcn_ext import modes
 
 MAX_SIZE = 2**31 - 1
+MAX_EMPTY_GRAPHS = 2**16
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 _SPARSE = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
@@ -102,9 +103,9 @@ def is_graph_and_weights(value: Any) -> bool:
 
 
 def order_fix(value: Any) -> str:
-    """A sentence to go before other advice, if what was given as the graph could be features."""
+    """A sentence to go after other advice, if what was given as the graph could be features."""
     if isinstance(value, Tensor) and value.is_floating_point():
-        return f"If these are the features, check the order of the arguments: {ORDER} "
+        return f" If these are the features, check the order of the arguments: {ORDER}"
     return ""
 
 
@@ -157,8 +158,8 @@ def edge_index(value: Any) -> None:
         return
     raise (ValueError if dense else TypeError)(
         f"`edge_index` must be an integer tensor of shape [2, E], but got {describe(value)}. "
-        + order_fix(value)
         + (graph_fix(value, "edge_index") or _ids_fix(value))
+        + order_fix(value)
     )
 
 
@@ -268,6 +269,12 @@ def graph_count(batch: Tensor) -> int:
     if low < 0 or high >= MAX_SIZE:
         raise IndexError(
             f"`batch` must number the graphs from 0, but holds {low if low < 0 else high}."
+        )
+    if high >= len(batch) + MAX_EMPTY_GRAPHS:
+        raise ValueError(
+            f"`batch` names graph {high:,}, but its ids may pass its {len(batch):,} nodes by "
+            f"{MAX_EMPTY_GRAPHS:,} at most. Pass `batch.unique(return_inverse=True)[1]`, which "
+            "leaves out the empty graphs."
         )
     return high + 1
 

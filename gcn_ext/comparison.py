@@ -246,7 +246,14 @@ class _Detaching(torch.overrides.TorchFunctionMode):
 
 
 def _copy(value: Any, memo: dict[int, Any] | None = None) -> Any:
+    # PyG 2.6 copies its `Linear` by making a new one, which has lost its hooks and its pruning.
+    modules = value.modules() if isinstance(value, nn.Module) else []
+    linears = [m for m in modules if type(m).__module__ == "torch_geometric.nn.dense.linear"]
+    memo = {} if memo is None else memo
+    memo.update({id(linear): object.__new__(type(linear)) for linear in linears})
     with _Detaching():
+        for linear in linears:
+            vars(memo[id(linear)]).update(copy.deepcopy(vars(linear), memo))
         return copy.deepcopy(value, memo)
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import zlib
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -99,7 +100,9 @@ def _on_all(step: Callable[[], tuple[T, Any]], group: Any) -> tuple[T, list[Any]
 
 def _share(value: Any, group: Any) -> list[Any]:
     if isinstance(value, Exception):  # without what it refers to
-        value = next(kind for kind in _BAD_INPUT if isinstance(value, kind))(str(value))
+        value = next(kind for kind in (*_BAD_INPUT, RuntimeError) if isinstance(value, kind))(
+            str(value)
+        )
     found: list[Any] = [None] * dist.get_world_size(group)
     dist.all_gather_object(found, value, group)
     return found
@@ -168,11 +171,11 @@ class _Shard(Pattern):
         change, count = _Total.apply(shares, self.plan.group)
         return highest + change / count.clamp(min=1)
 
-    def meet(self, intent: int = 0, error: Exception | None = None) -> None:
-        """Learn whether any rank has met bad input, or intends another exchange than this one."""
-        flags = self.plan.rows.new_tensor([error is not None, intent, -intent])
+    def meet(self, intent: object = None, flag: bool = False, error: Any = None) -> bool:
+        code = zlib.crc32(repr(intent).encode())  # `hash` differs between processes
+        flags = self.plan.rows.new_tensor([error is not None, code, -code, flag])
         dist.all_reduce(flags, dist.ReduceOp.MAX, self.plan.group)
-        failed, highest, lowest = flags.tolist()
+        failed, highest, lowest, flag = flags.tolist()
         if failed:
             found = _share(error, self.plan.group)
             if error is None:
@@ -180,10 +183,12 @@ class _Shard(Pattern):
         elif highest != -lowest:
             raise _announced(
                 ValueError(
-                    "The ranks disagree on the width, batch or dtype of `x`, on hooks, or on which "
+                    "The ranks disagree on the width, batch or dtype of `x`, on `edge_weight`, "
+                    "`variant` or `lambda_max`, on what requires a gradient, on hooks, or on which "
                     "call comes next. Make the same calls on a shard on every rank."
                 )
             )
+        return bool(flag)
 
     def fail(self, error: Exception) -> None:
         if "_announced" not in vars(error):
@@ -197,7 +202,7 @@ class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(rows: Tensor, edges: _Shard, back: bool, watched: bool) -> Tensor:
         (ids, sent, received, group), size = edges.plan, edges.num_dst
-        edges.meet(1 + hash((back, watched, rows.itemsize, *rows.shape[1:])) % 2**62)
+        edges.meet((back, watched, rows.dtype, rows.shape[1:]))
         if back:
             returned = rows.new_empty(len(ids), *rows.shape[1:])
             dist.all_to_all_single(returned, rows[size:].contiguous(), sent, received, group)

@@ -107,7 +107,7 @@ def chebyshev_coefficients(
     """
     if not callable(g):
         raise TypeError(f"`g` must be a function of eigenvalues, but got {checks.describe(g)}.")
-    K, top = checks.count("K", K), lambda_max
+    K, top = interpolation.read_count(K), lambda_max
     if isinstance(top, Tensor) and top.numel() == 1:
         top = top.item()
     if not isinstance(top, Real) or not 0 < float(top) < math.inf:
@@ -126,6 +126,7 @@ def chebyshev_coefficients(
     return interpolation.interpolate(gains.double())
 
 
+@entry
 def lambda_max(
     edge_index: Tensor | Graph,
     edge_weight: Tensor | None = None,
@@ -157,6 +158,7 @@ def lambda_max(
     return radius[..., 0] if graph.batch is None else radius
 
 
+@entry
 def degree(
     edge_index: Tensor | Graph,
     edge_weight: Tensor | None = None,

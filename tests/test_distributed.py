@@ -335,6 +335,11 @@ REFUSED = {
     "classifier": ("pyg dgl", lambda r: r.call(r.ours.GraphClassifier(3, 2, 2, 2)), "whole graph"),
     "degree": ("pyg dgl", lambda r: r.call(r.gcn(), degree=r.weight), "Leave it out"),
     "explainer": ("pyg", explained, "whole graph"),
+    "batch": (
+        "pyg",
+        lambda r: r.call(r.cheb(normalization=None), batch=r.edges[0] * 0 + 1),
+        "whole",
+    ),
     "flow": ("pyg", lambda r: r.call(r.gcn(flow="target_to_source")), "flip"),
 }
 
@@ -365,6 +370,35 @@ def learned_weights_go_bad(r, bad):
 def unreached(r, bad):
     r.graph = r.shard(r.edges[:, bad:])
     return r.call(r.gcn(variant=None))
+
+
+def per_feature(r, bad):
+    return r.call(r.gcn(variant=None), None, torch.ones(2, 2) / (1 - bad))
+
+
+def underflow(r, bad):
+    return r.call(r.cheb(), lambda_max=1e-50 if bad else 3.0)
+
+
+def beside_on_one(r, bad):
+    return r.call(r.gcn(), None, r.weight if bad else None)
+
+
+def stepped(r, bad):
+    M = r.shard(weight=(weight := torch.ones(2, requires_grad=True))).operator()
+    out = M @ r.x
+    if bad:
+        weight.detach().add_(1)
+    try:
+        out.sum().backward()
+    except RuntimeError as error:
+        return error
+
+
+def learned_degrees(r, bad):
+    graph = r.shard(weight=(weight := torch.ones(2, requires_grad=True)))
+    weight.data[0] = torch.nan if bad else 1
+    return gcn_ext.degree(graph)
 
 
 def stacked(r, bad):
@@ -414,6 +448,18 @@ BAD = {
     "GCN": ("pyg dgl", model("GCN"), "features"),
     "ChebNetII": ("pyg dgl", model("ChebNetII"), "features"),
     "input dropout": ("pyg dgl", dropping, "ndarray"),
+    "46 per feature": ("dgl", per_feature, "edge_weight"),
+    "46 underflow": ("pyg dgl", underflow, "lambda_max"),
+    "46 weights on one rank": ("pyg dgl", beside_on_one, "edge_weight"),
+    "46 another λ": ("pyg dgl", lambda r, bad: r.call(r.cheb(), lambda_max=2 + bad), "lambda_max"),
+    "46 another variant": ("core", lambda r, bad: r.graph.operator(["rw", "sum"][bad]), "variant"),
+    "46 a gradient on one rank": (
+        "core",
+        lambda r, bad: r.graph.operator() @ r.x.clone().requires_grad_(bool(bad)),
+        "gradient",
+    ),
+    "46 a step on one rank": ("core", stepped, "each step"),
+    "46 degrees": ("core", learned_degrees, "edge_weight"),
     "unreached node": ("dgl", unreached, "without in-edges"),
 }
 
@@ -431,6 +477,26 @@ def test_bad_input_on_one_rank_raises_on_all_and_the_next_call_works(ranks, home
     errors = ranks.run(3, bad_on_one_rank, home, name)
     assert all(BAD[name][2] in str(error) for error in errors), errors
     assert all(isinstance(errors[1], type(error)) for error in errors)
+
+
+def written_before_backward(group, home, name):
+    ring, found = Ring(group, home), []
+    torch.manual_seed(0)
+    _, call = build(home, name, "sum")
+    for factor in 1, 5:
+        x, weight = ring.x.double().requires_grad_(), ring.weight.double()
+        out = call(x, ring.graph, weight)
+        weight.mul_(factor)
+        found.append(torch.autograd.grad(out.sum(), x)[0])
+    return found
+
+
+@pytest.mark.parametrize(
+    ("home", "name"), marked([("pyg", "GCNConv"), ("pyg", "APPNP"), ("dgl", "APPNPConv")])
+)
+def test_43_weights_beside_a_shard_may_be_written_before_the_backward_pass(ranks, home, name):
+    for pair in ranks.run(2, written_before_backward, home, name):
+        close(*pair)
 
 
 def test_shard_needs_a_process_group():

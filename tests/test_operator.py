@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from adapters import close, same_function
+from adapters import Adapter, close, same_function
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import LAPLACIANS, PATH, VARIANTS, Drawn, batches, graphs, joined, random_graph
@@ -232,18 +232,69 @@ def test_the_mode_in_which_it_was_made_does_not_stick(route, mode, edges, learna
 @pytest.mark.parametrize("frozen", [False, True])
 def test_an_operator_keeps_the_values_that_it_was_made_with(route, frozen):
     graph = padded(random_graph(), 200)
-    before, value = graph.weight.clone().requires_grad_(), torch.tensor(3.0)
+    before, value = graph.weight.clone(), torch.tensor(3.0)
     weight = torch.nn.Parameter(graph.weight, requires_grad=not frozen)
     L = held(graph._replace(weight=weight)).scaled_laplacian("laplacian_sym", value)
     for dtype in torch.float64, torch.float32, torch.float64:
         with torch.no_grad():
             weight.add_(1), value.add_(1)
-        x, before.grad, weight.grad = graph.features(2).to(dtype), None, None
+        x = graph.features(2).to(dtype)
         wanted = scaled(graph._replace(weight=before), lambda_max=3.0) @ x.double()
         with gcn_ext.use_kernel(route):
-            close(out := L @ x, wanted, 1e-5)
-        (out.sum() + wanted.sum()).backward()
-        assert weight.grad is None if frozen else torch.allclose(weight.grad, before.grad, 0, 1e-5)
+            same_function(L @ x, wanted, [x], 1e-5)
+
+
+def learnable(form, graph):
+    """A parameter, and a function that makes an operator from it."""
+    _, edges, weight = graph
+    if form == "λ":
+        value = torch.nn.Parameter(torch.tensor(3.0).double())
+        return value, lambda: Graph(edges).scaled_laplacian(lambda_max=value)
+    if form in ("dense", "sparse"):
+        A = matrix(graph, "sum")
+        A = torch.nn.Parameter(A if form == "dense" else A.to_sparse())
+        return A, Graph.from_matrix(A).operator
+    if form == "dgl samples":
+        w = torch.nn.Parameter(torch.stack([weight, weight.exp()], 1).unsqueeze(-1))
+        return w, Graph.from_dgl(Adapter("dgl").graph(edges, 12), w).operator
+    w = torch.nn.Parameter(torch.stack([weight, weight.exp()]) if form == "samples" else weight)
+    return w, lambda: Graph(edges, w).operator()
+
+
+def through_data(parameter):
+    """As a fused optimiser does, it leaves the version as it was."""
+    values = parameter.data
+    (values._values() if values.is_sparse else values).mul_(1.5)
+
+
+STEPS = {
+    "SGD": lambda p: torch.optim.SGD([p], 1e-3).step(),
+    "fused": lambda p: torch.optim.Adam([p], 1e-3, fused=True).step(),
+    "data": through_data,
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    "form",
+    ["list", "samples", "dense", "sparse", "λ", pytest.param("dgl samples", marks=pytest.mark.dgl)],
+)
+def test_44_an_operator_that_is_held_across_a_step_raises_in_its_backward_pass(form, step):
+    if step == "fused" and (form == "sparse" or torch.__version__ < "2.4"):
+        pytest.skip("torch has no such optimiser")
+    graph = random_graph()
+    (parameter, make), x = learnable(form, graph), graph.features(2)
+    M = make()
+    for _ in range(3):  # gradients may add up, as long as nothing changes
+        (M @ x).square().sum().backward(retain_graph=form == "sparse")
+    STEPS[step](parameter)
+    for stale in M, M.T:
+        with pytest.raises(RuntimeError, match=r"changed in place.*`operator\(\)`.*each step"):
+            (stale @ x).square().sum().backward(retain_graph=form == "sparse")
+    for _ in range(2):  # as the message says
+        parameter.grad = None
+        (make() @ x).square().sum().backward()
+        STEPS[step](parameter)
 
 
 class Own(torch.nn.Module):
@@ -341,6 +392,34 @@ def test_a_used_layer_can_be_copied_whatever_it_holds(holds, learnable, route, h
     with gcn_ext.use_kernel(route):
         layer(x, edges).sum().backward()
         same_function(how(layer)(x, edges), layer.dense(x, edges), [x])
+
+
+@recent
+@pytest.mark.parametrize("mode", ["vmap", "jvp", "jacrev"])
+@pytest.mark.parametrize("weighted", [False, True])
+def test_51_nothing_that_a_transform_made_is_kept(mode, weighted):
+    graph = random_graph()
+    graph, x = graph if weighted else graph._replace(weight=None), graph.features(2).detach()
+    fresh = held(graph._replace(edge_index=graph.edge_index.clone())).operator()
+    for M in copy.deepcopy(fresh), pickle.loads(pickle.dumps(fresh)), fresh:
+        MODES[mode](M.matmul, x)
+        close(copy.deepcopy(M) @ x, matrix(graph) @ x)
+        close(pickle.loads(pickle.dumps(M)) @ x, matrix(graph) @ x)
+
+
+@pytest.mark.parametrize("edges", [None, 4096])
+@pytest.mark.parametrize("variant", ["sum", "sym"])
+def test_41_sending_a_graph_to_another_process_leaves_the_senders_as_it_was(edges, variant):
+    from multiprocessing.reduction import ForkingPickler
+
+    drawn = padded(random_graph(30, 60), edges)
+    graph, x = held(drawn), drawn.features(2)
+    M = graph.operator(variant)
+    sent = [pickle.loads(ForkingPickler.dumps(value)) for value in (graph, M)]  # as a queue does
+    litter = [torch.full_like(drawn.weight, torch.nan) for _ in range(200)]  # in what was freed
+    for each in M, graph.operator(variant), sent[0].operator(variant), sent[1]:
+        same_function(each @ x, matrix(drawn, variant) @ x, [x])
+    assert litter
 
 
 @pytest.mark.parametrize(

@@ -222,6 +222,18 @@ def test_without_an_attribute(framework, name):
     assert asked or name == "_out_feats"
 
 
+def test_without_a_tensors_version_a_stale_operator_is_still_refused():
+    weight, asked = torch.nn.Parameter(torch.ones(2)), []
+    hidden = hiding(torch.Tensor, "_version", asked)
+    with mock.patch.object(torch.Tensor, "__getattribute__", hidden):
+        M = gcn_ext.Graph(torch.tensor([[0, 1], [1, 0]]), weight).operator("sum")
+        (M @ torch.ones(2)).sum().backward()
+        torch.optim.SGD([weight], 0.5).step()
+        with pytest.raises(RuntimeError, match="changed in place"):
+            (M @ torch.ones(2)).sum().backward()
+    assert asked
+
+
 def test_every_private_name_in_the_source_is_listed_here():
     used, own = set(), set()
     for file in Path(gcn_ext.__file__).parent.rglob("*.py"):
@@ -241,7 +253,7 @@ def test_every_private_name_in_the_source_is_listed_here():
     listed = set(re.findall(r"\w+", str([IN_MODULES, OPTIONAL, NEEDED])))
     foreign = {name for name in used - own if re.match("_[^_]", name)}
     # A named tuple's are public, and test_twins.py saves and loads without `_metadata`.
-    assert foreign - listed == {"_make", "_replace", "_metadata"}
+    assert foreign - listed == {"_make", "_replace", "_metadata", "_version"}
 
 
 if __name__ == "__main__":

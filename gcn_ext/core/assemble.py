@@ -24,7 +24,7 @@ def assemble(graph: Snapshot, convention: str, dtype: torch.dtype, degree: Any, 
     check = in_numpy or modes.readable(edges.src)
     if weight is not None:
         weight = weight.to(dtype)
-        later = rule.counted and edges.is_per_feature(weight)
+        later = rule.counted and edges.is_per_feature(weight) and edges.local
         if check and graph.signed and not later:  # `GraphConv` checks those by its result
             checks.finite("edge_weight", weight)
     if degree is not None:
@@ -40,7 +40,7 @@ def assemble(graph: Snapshot, convention: str, dtype: torch.dtype, degree: Any, 
         and graph.memo is not None
         and weight.ndim == 1
     ):
-        weight = weight.numpy()
+        weight = weight.numpy().copy()  # a view would dangle if the tensor's storage moved
     elif weight is not None or degree is not None:
         edges = edges.tensors()
     matrix = normalise(

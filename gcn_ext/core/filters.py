@@ -56,7 +56,6 @@ def series(M: Operator, x: Tensor, weights: Any, count: int, bias: Bias, basis: 
     joined = not isinstance(weights, (list, tuple))
     first = weights if joined else weights[0]
     if count == 1:
-        M.graph.edges.meet()  # no product will tell of another process's bad input
         return linear(x, first, bias)
     if transform_first(M, x, first, terms=count if joined else 1):
         parts = transform_each(x, weights.chunk(count, 1) if joined else weights)
@@ -67,8 +66,6 @@ def series(M: Operator, x: Tensor, weights: Any, count: int, bias: Bias, basis: 
 def polynomial(M: Operator, x: Tensor, coefficients: Any, basis: Basis = MONOMIAL) -> Tensor:
     """Σ_k c_k P_k(M) X."""
     x = x.to_dense()
-    if len(coefficients) == 1:
-        M.graph.edges.meet()
     if not M.commutes:
         parts = zip(coefficients, terms(M, x, len(coefficients), basis))
         return functools.reduce(torch.add, (c * term for c, term in parts))

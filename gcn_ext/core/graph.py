@@ -9,6 +9,7 @@ from gcn_ext import checks, modes
 from gcn_ext.core.conventions import LAPLACIANS, VARIANTS
 from gcn_ext.core.operator import Operator
 from gcn_ext.core.spectrum import LambdaMax, read_lambda
+from gcn_ext.core.stale import refuse_changes
 from gcn_ext.kernels import arrays, compiled, dgl_arrays, forms, reading, weights
 from gcn_ext.kernels.call import entry
 from gcn_ext.kernels.pattern import Complete, Kind
@@ -108,7 +109,6 @@ class Graph:
         checks.choice("variant", variant, LAPLACIANS)
         checks.square("Graph", self._edges.kind, "A scaled Laplacian")
         value = read_lambda(lambda_max, samples=True)
-        value = value.clone() if isinstance(value, Tensor) else value
         return self._operator(variant, "default" if value is None else value)
 
     def to(self, device: torch.device | str | int) -> "Graph":
@@ -192,10 +192,18 @@ class Graph:
         graph = self._now()
         if self._followed and graph.weight is not None and graph.memo is None:
             graph = graph.weighted(graph.weight.clone())
+        copy = lambda_max.clone() if isinstance(lambda_max, Tensor) else lambda_max
         dtype = torch.float32 if graph.weight is None else arrays.wide(graph.weight.dtype)
-        operator = Operator(graph, variant, dtype, None, lambda_max)
-        graph.edges.meet()
-        return operator._hold() if modes.eager() else operator
+        operator = Operator(graph, variant, dtype, None, copy)
+        if not modes.eager():
+            return operator
+        operator._hold()
+        if self._followed:
+            source, reader = self._followed
+            refuse_changes("weights", source, graph.weight, graph.edges, reader)
+        if isinstance(copy, Tensor):
+            refuse_changes("values of `lambda_max`", lambda_max, copy, graph.edges)
+        return operator
 
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"

@@ -3,6 +3,17 @@
 import torch
 from torch import Tensor
 
+from gcn_ext import checks
+
+MAX_TERMS = 4096  # interpolation multiplies by a matrix of [K, K]
+
+
+def read_count(K: int) -> int:
+    """Check a caller's number of Chebyshev nodes."""
+    if (K := checks.count("K", K)) > MAX_TERMS:
+        raise ValueError(f"`K` must be at most {MAX_TERMS:,}, but got {K:,}. Use fewer terms.")
+    return K
+
 
 def chebyshev_nodes(count: int) -> Tensor:
     """The zeros of T_count, in rising order."""

@@ -76,7 +76,7 @@ class Preparing:
         graph, recipe = self.graph, (self._recipe[0], dtype, *self._recipe[1:])
         if self._fixed is not None:
             return self._fixed
-        if graph.checked and not modes.eager():
+        if (graph.checked or type(self._matrices) is OrderedDict) and not modes.eager():
             return assemble(graph.unkept(), *recipe)
         if graph.checked and self._learnable() and modes.saving_hooked():
             return assemble(graph, *recipe)  # a checkpoint's two runs must save alike
@@ -122,7 +122,11 @@ def prepared(graph: Snapshot, convention: str, dtype: torch.dtype, degree: Any, 
             key = convention, dtype, (_content(λ), _content(degree))
         else:
             memo = None
-    if memo is not None and (matrix := memo.get(key)) is not None:
+    matrix = None if memo is None else memo.get(key)
+    if not graph.edges.local:  # assembling takes exchanges, so all ranks do it or none
+        intent = convention, dtype, _outline(graph.weight), _outline(λ)
+        matrix = None if graph.edges.meet(intent, matrix is None) else matrix
+    if matrix is not None:
         return matrix
     if type(ids := graph.edges.src) is not np.ndarray and modes.capturing(ids):
         return assemble(graph.unkept(), convention, dtype, degree, λ)
@@ -133,10 +137,19 @@ def prepared(graph: Snapshot, convention: str, dtype: torch.dtype, degree: Any, 
             degree, λ = (t.detach().clone() if isinstance(t, Tensor) else t for t in (degree, λ))
         matrix = assemble(graph, convention, dtype, degree, λ)
     matrix.kept, matrix.alone = True, graph.weight is None
+    size = graph.edges.src.shape[0] if graph.weight is None else graph.weight.numel()
+    cache.grown(size + graph.edges.num_src + graph.edges.num_dst)
     if len(memo) >= _MOST:
         memo.pop(list(memo)[0], None)  # noqa: RUF015 (one step, so safe across threads)
     memo[key] = matrix
     return matrix
+
+
+def _outline(value: Any) -> Any:
+    """What must be the same on every rank of a shard. The number of edges need not be."""
+    if not isinstance(value, Tensor):
+        return value
+    return value.ndim > 1 and (value.shape[:-2], value.shape[-1]), is_constant(value)
 
 
 def _content(value: Any) -> Any:

@@ -16,6 +16,11 @@ from gcn_ext.kernels.matrix import Matrix
 from gcn_ext.kernels.pattern import Complete, Pattern
 from gcn_ext.kernels.snapshot import Snapshot
 
+_SAME_VARIANT = (
+    "Give it the layer's `variant`. A layer without one has its framework's own Laplacian, which "
+    "differs on a graph with self-loops or directed edges."
+)
+
 
 def spectral_radius(graph: Snapshot, rule: Convention, L: Matrix, size: int) -> Tensor:
     """The spectral radius of each of the `size` graphs in `L`, which is the Laplacian of `rule`."""
@@ -24,7 +29,12 @@ def spectral_radius(graph: Snapshot, rule: Convention, L: Matrix, size: int) -> 
             "`lambda_max='exact'` needs the whole graph, but this is a shard. Pass a number, or "
             "None for an upper bound."
         )
-    fix = "Pass `gcn_ext.lambda_max(...)` as an input."
+    if graph.edges.is_per_feature(graph.weight):
+        raise ValueError(
+            "`lambda_max='exact'` needs one weight per edge, but these are per feature. Pass a "
+            "number, or None for an upper bound."
+        )
+    fix = f"Pass `gcn_ext.lambda_max(...)` as an input. {_SAME_VARIANT}"
     modes.refuse_recording(L.edges.tensors().src, "`lambda_max='exact'`", fix)
     if isinstance(graph.edges, Complete):
         graph = graph.listed()
@@ -94,7 +104,7 @@ class _Radius(torch.autograd.Function):
         if grads[1] is not None:
             raise ValueError(
                 "`lambda_max='exact'` has no second derivative in the edge weights. Pass "
-                "`gcn_ext.lambda_max(...).detach()` instead."
+                f"`gcn_ext.lambda_max(...).detach()` instead. {_SAME_VARIANT}"
             )
         slope, owner = ctx.saved_tensors
         return None if grads[0] is None else arrays.take(grads[0], owner) * slope, *[None] * 5

@@ -48,7 +48,10 @@ def _times(divisor: Tensor, factor: Tensor) -> Tensor:
 
 def _per_node(L: Matrix, graph: Snapshot, rule: Convention, lambda_max: Any, check: bool) -> Tensor:
     """The λ of each node's graph."""
+    if isinstance(lambda_max, str) or len(getattr(lambda_max, "shape", "many")) == 0:
+        graph = graph.without_empty_graphs()
     edges, owner, size = L.edges, graph.owners(), graph.num_graphs()
+    checks.whole(edges.local or size == 1, "A λ for each graph of a `batch`")
     if not isinstance(lambda_max, str):
         value = _given(lambda_max, L, graph, size)
     elif lambda_max == "exact":

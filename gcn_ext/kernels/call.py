@@ -24,16 +24,25 @@ def entry(function: Function) -> Function:
             with modes.unselected():
                 return call(*args, **kwargs)
         try:
-            return function(*args, **kwargs)
+            result = function(*args, **kwargs)
         except (ValueError, IndexError, TypeError) as error:
             for value in (*args, *kwargs.values()):
                 if (edges := _edges(value)) is not None:
                     edges.fail(error)
             raise
+        for value in (*args, *kwargs.values()) if kwargs else args:
+            if type(value).__module__ == "gcn_ext" and (edges := _edges(value)) and not edges.local:
+                # No rank goes on until all have got this far, and will go back through it alike.
+                edges.meet(_wanting_gradients(*args, *kwargs.values(), result))
+        return result
 
     # The compiler counts its recompilations by code object, so each call needs its own.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
     return cast(Function, functools.wraps(function)(call))
+
+
+def _wanting_gradients(*values: Any) -> int:
+    return sum(isinstance(v, Tensor) and v.requires_grad and modes.recording() for v in values)
 
 
 def _edges(value: Any) -> Any:

@@ -31,7 +31,7 @@ def read_ids(graph: Any) -> Ids:
     if index is not None and (entry := cache.find(key := ("dgl", id(index), id(type(graph))))):
         return entry[1]
     if not hasattr(graph, "canonical_etypes"):
-        fix = checks.order_fix(graph) + (checks.graph_fix(graph, "graph") or "")
+        fix = ((checks.graph_fix(graph, "graph") or "") + checks.order_fix(graph)).lstrip()
         if isinstance(graph, Tensor) and graph.shape[:1] == (2,) and not graph.is_floating_point():
             fix = "For an `edge_index`, pass `gcn_ext.Graph(graph, num_nodes=N)`."
         if not fix:

@@ -18,7 +18,7 @@ def of_sparse(x: Tensor) -> tuple[Matrix, bool]:
     ids, form, values = forms.read_sparse(x, "x")
     graph = reading.read(ids, form, (x.size(1), x.size(0)), "bipartite", name="x")
     dtype = arrays.wide(x.dtype)
-    return Matrix(graph.edges.tensors(), dtype, values.to(dtype)), graph.checked
+    return Matrix(graph.edges.tensors(), dtype, values.to(dtype, copy=True)), graph.checked
 
 
 def of_dense(x: Tensor, most: float) -> Matrix | None:

@@ -133,16 +133,22 @@ def _read_dense(matrix: Any, name: str, learnable: bool) -> Snapshot:
 
 
 def stored(graph: Snapshot) -> dict[str, Any]:
-    """`graph` as tensors and plain values alone, so that every later release can open it."""
+    """`graph` as tensors and plain values alone, so that every later release can open it.
+
+    The tensors are copies, since sending one to another process moves and shares its memory.
+    """
     edges = graph.edges.tensors()
+    weight, batch = (
+        t if t is None or t.requires_grad else t.clone() for t in (graph.weight, graph.batch)
+    )
     if not edges.local:
         raise ValueError("A shard belongs to its process group. Store its edges instead.")
     return {
-        "ids": None if isinstance(edges, Complete) else (edges.src, edges.dst),
+        "ids": None if isinstance(edges, Complete) else (edges.src.clone(), edges.dst.clone()),
         "sizes": (edges.num_src, edges.num_dst),
         "kind": edges.kind,
-        "weight": graph.weight,
-        "batch": graph.batch,
+        "weight": weight,
+        "batch": batch,
     }
 
 

@@ -1,5 +1,6 @@
 """X Wᵀ + b, by the fastest means for dense or sparse features, and sums of scaled tensors."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,7 +38,8 @@ def linear(x: Tensor, weight: Weight, bias: Tensor | None = None) -> Tensor:
     if x.is_cpu and x.itemsize > 2 and type(x) in PLAIN and type(weight) in PLAIN:
         wide_and_constant = x.size(-1) >= 64 and not x.requires_grad
         if wide_and_constant and (matrix := features.of_dense(x, _worth_listing(len(weight)))):
-            return _by_entries(matrix, True, weight, bias)
+            if math.isfinite(weight.detach().sum()):  # 0 × NaN is NaN, so the zeros would count
+                return _by_entries(matrix, True, weight, bias)
         is_large = size * weight.size(0) >= _LARGE_FROM and modes.autocast_dtype(x) is None
         if size >= _COPY_FROM * x.size(-1) and not (is_large and large.convolves(x, weight)):
             weight = _long_rows(weight)

@@ -41,6 +41,8 @@ class Pattern:
                 return self
             with modes.lasting():
                 twin = self.like(torch.from_numpy(self.src), torch.from_numpy(self.dst))
+            if not modes.eager():  # a transform wraps the tensors that are made inside it
+                return twin
             twin.memo, self.twin = self.memo, twin
         return self.twin
 
@@ -145,8 +147,12 @@ class Pattern:
         """The largest of 0 and the nodes' `values` in each graph."""
         return arrays.max_by(owner, values, num_graphs, 0)
 
-    def meet(self) -> None:
-        """Raise if another process has met bad input."""
+    def meet(self, intent: object = None, flag: bool = False) -> bool:
+        """Raise if another process has met bad input or has another `intent`.
+
+        Returns whether any has set its `flag`.
+        """
+        return flag
 
     def fail(self, error: Exception) -> None:
         """Tell the other processes that this one has met bad input."""

@@ -18,11 +18,16 @@ from gcn_ext.kernels.matrix import Matrix
 def fused(x: Tensor, matrix: Matrix, backend: Backend, flipped: bool) -> Tensor:
     """`matrix @ x` or `matrix.T @ x` for `x` of [N, F], or of [N, C, F] for values of [E, C, 1]."""
     if torch.is_grad_enabled():
-        if not matrix.kept and matrix.learnable():
+        # Values that are not kept may be the caller's own. Saved, they are checked for writes.
+        if not matrix.kept and (matrix.learnable() or (x.requires_grad and _borrowed(matrix))):
             return _Product.apply(x, _entries(matrix), matrix, backend, flipped)
         if x.requires_grad:
             return _Product.apply(x, None, matrix, backend, flipped)
     return _multiply(x, matrix, backend, flipped)
+
+
+def _borrowed(matrix: Matrix) -> bool:
+    return isinstance(matrix.values, Tensor) and not matrix.values.is_inference()
 
 
 def _entries(matrix: Matrix) -> arrays.Array:
@@ -105,7 +110,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, entries: Tensor | None, *call: Any) -> Tensor:
         if entries is not None:
-            ctx.save_for_backward(x, entries)
+            ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, entries)
         ctx.call = call
         return _multiply(x, *call)
 

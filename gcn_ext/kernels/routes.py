@@ -1,6 +1,8 @@
 """Choose how a product runs: fused, dense, compiled or per edge. Nothing else does."""
 
+import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -36,7 +38,7 @@ def multiply(x: Tensor, matrix: Matrix, flipped: bool, framework: Framework, eag
     per_feature = bool(shape) and shape[-1] > 1
     if x.is_cpu and kernel == "auto" and not (per_feature and framework):
         if edges.src.shape[0] > _DENSE_FROM * edges.num_dst * edges.num_src and not per_feature:
-            return _dense(x, matrix.derived(Matrix.to_dense), flipped)
+            return _nearly_complete(x, matrix.derived(Matrix.to_dense), matrix, flipped)
         fused = cpu.BACKEND
     elif x.is_cpu or x.is_cuda:
         fused = framework(x) if framework else csr.BACKEND
@@ -99,6 +101,37 @@ def _unscaled(x: Tensor, matrix: Matrix, flipped: bool, fused: Backend) -> Tenso
 @modes.full_precision
 def _dense(x: Tensor, dense: Tensor, flipped: bool) -> Tensor:
     return (dense.mT if flipped else dense) @ x
+
+
+def _nearly_complete(x: Tensor, dense: Tensor, matrix: Matrix, flipped: bool) -> Tensor:
+    """The product with the `dense` form of a list of edges.
+
+    Its zeros would carry a NaN or an infinity to every node, so those take the sparse kernel.
+    """
+    if (x.requires_grad or dense.requires_grad) and modes.recording():
+        return _NearlyComplete.apply(x, dense, matrix, flipped)
+    out = _dense(x, dense, flipped)
+    return out if math.isfinite(out.sum()) else samples.multiply(x, matrix, cpu.BACKEND, flipped)
+
+
+class _NearlyComplete(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, dense: Tensor, *call: Any) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, dense)
+        ctx.call = call
+        return _nearly_complete(x, dense, *call).detach()  # no view, so it may be changed in place
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, dense), (matrix, flipped) = ctx.saved_tensors, modes.last_use(ctx, "call")
+        grad_x = grad_dense = None
+        if ctx.needs_input_grad[0] and modes.batched(grad):
+            grad_x = _dense(grad, dense, not flipped)
+        elif ctx.needs_input_grad[0]:
+            grad_x = _nearly_complete(grad, dense, matrix, not flipped)
+        if x is not None:
+            grad_dense = _dense(grad.mT, x, False) if flipped else _dense(x.mT, grad, False)
+        return grad_x, grad_dense, None, None
 
 
 def _dense_graph(

@@ -76,6 +76,14 @@ class Snapshot:
             return self.batch.to(torch.long, copy=True)  # `read_batch` writes to its own
         return self.edges.tensors().dst.new_zeros(self.edges.num_dst, dtype=torch.long)
 
+    def without_empty_graphs(self) -> "Snapshot":
+        """This graph, with the ids in its batch renumbered if there are more of them than nodes."""
+        batch = self.batch
+        if batch is None or not (len(batch) and modes.readable(batch)) or batch.max() < len(batch):
+            return self
+        batch = batch.unique(return_inverse=True)[1]
+        return Snapshot(self.edges, self.weight, batch, False, self.signed)
+
     def num_graphs(self) -> int:
         """Where `batch` cannot be read, the number of nodes bounds it."""
         if self.batch is None:

@@ -54,6 +54,8 @@ def attach(
     copied = weight is None or (is_constant(weight) and not graph.edges.is_per_feature(weight))
     if not copied or not graph.edges.local or graph.memo is None:
         signed = inspect(graph, weight, batch, doubts)
+        if copied and weight is not None:
+            weight = weight.clone()  # the backward pass reads it again
         found = Snapshot(graph.edges, *_merged(graph, weight, batch), True, signed)
         found.memo = None
         return found

@@ -58,7 +58,7 @@ class ChebIIBase(Chebyshev):
             variant: One of the three Laplacians.
             lambda_max: λ: a number, one per graph, `"exact"`, or `None` for the variant's default.
         """
-        K = checks.count("K", K)
+        K = interpolation.read_count(K)
         super().__init__()
         self.weight = torch.nn.Parameter(torch.ones(K))
         self._set_variant(variant)
@@ -134,9 +134,12 @@ class TemporalBase(Chebyshev):
         """`x` as [time, batch, nodes, in], laid out so that one product covers batch and time."""
         checks.features(name, x)
         if x.dim() != 4:
+            fix = "Add a missing dimension with `unsqueeze`."
+            if x.layout != torch.strided:
+                fix = f"If it is the graph, check the order of the arguments: {checks.ORDER}"
             raise ValueError(
                 f"`{name}` must have shape (batch, nodes, channels, time), but got "
-                f"{checks.describe(x)}. Add a missing dimension with `unsqueeze`."
+                f"{checks.describe(x)}. {fix}"
             )
         x = x.permute(1, 0, 3, 2)
         checks.fits(name, x, self.weight, self.in_channels)
@@ -145,10 +148,13 @@ class TemporalBase(Chebyshev):
     def _filter(self, L: Operator, x: Tensor) -> Tensor:
         weights, bias = self._weights_and_bias()
         out = filters.series(L, x, weights, len(weights), bias, filters.CHEBYSHEV)
+        activation = self.activation
+        if activation is torch.relu:  # it saves its result, so the caller must get the copy below
+            out, activation = out.relu(), None
         if modes.eager():  # the permuted gradient is then copied once, not once per term
             out = samples.in_order(out, [], contiguous_grad)
-        out = out.permute(1, 2, 3, 0).to(x.dtype).contiguous()
-        return out if self.activation is None else self.activation(out)
+        out = out.permute(1, 2, 3, 0).to(x.dtype, copy=True, memory_format=torch.contiguous_format)
+        return out if activation is None else activation(out)
 
     def __repr__(self) -> str:
         sizes = f"{self.in_channels}, {self.out_channels}, K={len(self.weight)}"

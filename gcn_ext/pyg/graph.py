@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gcn_ext import checks
@@ -59,6 +60,8 @@ def read_graph(
             f"`edge_index` is a [dst, src] matrix of shape [{edges.num_dst}, {edges.num_src}], but "
             f"`x` has {n} source and {wanted or 'any number of'} destination nodes. Build the "
             "matrix with that size, which for a `Graph` is its `num_nodes`."
+            + (x.layout != torch.strided)
+            * f" Or check the order of the arguments: {checks.ORDER}"
         )
     return found, origin
 

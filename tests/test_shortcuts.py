@@ -1,0 +1,106 @@
+"""No fast path changes where a NaN or an infinity ends up, and no size makes a call run away."""
+
+import itertools
+
+import pytest
+import torch
+from adapters import close, parameters
+from strategies import PATH, random_graph
+from test_cache import allocations
+from test_numbers import bag_of_words
+
+import gcn_ext
+from gcn_ext import Graph
+
+GRAPHS = {
+    "all pairs": torch.tensor(list(itertools.permutations(range(1, 20), 2))).T,
+    "repeated": torch.tensor([[1, 2, 3], [2, 3, 1]]).repeat(1, 300),
+    "sparse": torch.tensor([[1, 2, 3], [2, 3, 1]]),
+}
+each_graph = pytest.mark.parametrize("edges", GRAPHS.values(), ids=list(GRAPHS))
+each_value = pytest.mark.parametrize("value", [torch.nan, torch.inf])
+
+
+def spoiled(t):
+    """The nodes at which `t` of [..., N, F] is not finite."""
+    return (~t.isfinite()).movedim(-2, 0).flatten(1).any(1).nonzero().flatten().tolist()
+
+
+@each_graph
+@each_value
+def test_39_a_bad_feature_stays_on_its_isolated_node(every_route, edges, value):
+    layer, x = every_route.gcn(4, 4, variant="sym"), torch.randn(20, 4).double()
+    wanted = every_route(layer, x, edges)
+    x[0, 1] = value
+    out = every_route(layer, x, edges)
+    assert spoiled(out) == [0]
+    close(out[1:], wanted[1:])
+
+
+@each_graph
+@each_value
+@pytest.mark.parametrize("route", ["auto", "framework", "per_edge"])
+@pytest.mark.parametrize("weights", ["none", "learnable", "per sample"])
+def test_39_bad_features_and_gradients_reach_only_neighbours(edges, value, route, weights):
+    shape = (2, edges.size(1)) if weights == "per sample" else (edges.size(1),)
+    weight = None if weights == "none" else (1 + torch.rand(shape)).requires_grad_()
+    M = Graph(edges, weight, num_nodes=20).operator("sum")
+    for node, (ours, (src, dst)) in itertools.product([0, 1], [(M, edges), (M.T, edges.flip(0))]):
+        good, bad = torch.ones(2, 20, 3, requires_grad=True), torch.ones(2, 20, 3)
+        bad[1, node, 2] = value
+        with gcn_ext.use_kernel(route):
+            assert spoiled(ours @ bad) == dst[src == node].unique().tolist()
+            slopes = torch.autograd.grad(
+                ours @ good, [good, *[weight] * (node == 0 and weight is not None)], bad
+            )
+        assert spoiled(slopes[0]) == src[dst == node].unique().tolist()
+        assert slopes[-1].isfinite().all() or node
+
+
+@each_value
+@pytest.mark.parametrize("k", [0, 3])
+def test_40_zero_features_do_not_hide_a_bad_weight(adapter, value, k):
+    x, graph = bag_of_words(), random_graph(611, 2000)
+    x[:, 7] = 0
+    layer = adapter.cheb(433, 24, k, x.dtype) if k else adapter.gcn(433, 24, x.dtype)
+    assert adapter(layer, x, graph.edge_index).isfinite().all()
+    weight = next(p for p in layer.parameters() if p.ndim == 2)
+    (weight.T if weight.size(0) == 433 else weight).data[5, 7] = value
+    assert not parameters(layer)[0].isfinite().all()
+    assert adapter(layer, x, graph.edge_index)[:, 5].isnan().all()
+
+
+@pytest.mark.pyg
+@pytest.mark.parametrize("lambda_max", [None, "exact", torch.tensor(3.0)], ids=str)
+def test_50_a_layer_takes_large_graph_ids_in_little_memory(lambda_max):
+    layer, x = gcn_ext.pyg.ChebConv(2, 2, 3, None), torch.randn(5, 2)
+    edges = torch.cat([PATH, PATH[:, :2] + 3], 1)
+    batch = torch.tensor([0, 0, 0, 1, 1])
+    wanted = layer(x, edges, None, batch, lambda_max)
+    with allocations() as used:
+        close(layer(x, edges, None, batch * 10**8, lambda_max), wanted, 1e-6)
+    assert used["largest"] < 10_000
+
+
+@pytest.mark.pyg
+def test_50_a_result_for_each_of_countless_empty_graphs_is_refused():
+    batch, model = torch.tensor([0, 0, 0, 10**7]), gcn_ext.pyg.GraphClassifier(1, 1, 2, 1)
+    for call in (
+        lambda batch: gcn_ext.lambda_max(PATH, batch=batch),
+        lambda batch: model(torch.ones(4, 1), PATH, batch=batch),
+    ):
+        with pytest.raises(
+            ValueError, match=r"`batch`.*65,536.*unique\(return_inverse=True\)\[1\]"
+        ):
+            call(batch)
+        assert len(call(batch.unique(return_inverse=True)[1])) == 2
+
+
+def test_50_too_many_terms_to_interpolate_are_refused(adapter):
+    for make in (
+        adapter.module.ChebIIConv,
+        lambda K: adapter.module.ChebNetII(1, 1, 1, K=K),
+        lambda K: gcn_ext.chebyshev_coefficients(torch.exp, K),
+    ):
+        with pytest.raises(ValueError, match="`K` must be at most 4,096"):
+            make(100_000)
