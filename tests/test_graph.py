@@ -299,9 +299,21 @@ def test_stored_graphs_open_and_give_their_stored_matrices():
             close(M @ torch.eye(graph.num_nodes).double(), wanted)
 
 
+def test_stored_operators_open_and_give_their_stored_matrices():
+    """Each file maps a label to (operator, matrix). Never rewrite one."""
+    files = sorted(STORED.with_name("operators").glob("*.pt"))
+    assert files
+    for file in files:
+        for M, wanted in torch.load(file, weights_only=False).values():
+            assert M.to_dense().dtype == wanted.dtype
+            close(M.to_dense(), wanted, 1e-6)
+            close(M @ torch.eye(M.shape[-1]).double(), wanted, 1e-6)
+
+
 @pytest.mark.pyg
-def test_a_stored_graph_remembers_the_form_that_it_came_in():
-    stored = torch.load(STORED / "0.1.0.pt", weights_only=False)
+@pytest.mark.parametrize("file", sorted(STORED.glob("*.pt")), ids=lambda file: file.stem)
+def test_a_stored_graph_remembers_the_form_that_it_came_in(file):
+    stored = torch.load(file, weights_only=False)
     layer, x = Adapter("pyg").gcn(2, 2), torch.randn(5, 2).double()
     dense = stored["torch.sparse"][3]
     close(layer(x, stored["torch.sparse"][0]), layer(x, dense.to_sparse()))
