@@ -13,8 +13,9 @@ import torch
 import torch.nn.functional as F
 from torch_geometric.utils import remove_self_loops
 
-from gcn_ext.kernels.linear import linear
 from gcn_ext.nn import FeatureDropout
+from gcn_ext.operator.bound import linear
+from gcn_ext.runtime.mode import find_mode
 
 
 class Row(NamedTuple):
@@ -209,7 +210,7 @@ class Problem:
         def step():
             for x, weight, grad in products:
                 with torch.set_grad_enabled(self.row.mode != "inference"):
-                    out = linear(x, weight, None)
+                    out = linear(x, weight, None, find_mode(x.device))
                 if out.requires_grad:
                     torch.autograd.grad(out, [x, weight][not x.requires_grad :], grad)
 

@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gcn_ext import dgl, distributed, pyg, reference  # noqa: F401
-    from gcn_ext.comparison import Report, compare
-    from gcn_ext.conversion import convert, revert
-    from gcn_ext.core.graph import Graph
-    from gcn_ext.core.operator import Operator
     from gcn_ext.functional import chebyshev_coefficients, degree, lambda_max, polynomial
-    from gcn_ext.kernels.backend import use_kernel
-    from gcn_ext.kernels.cache import clear_cache
+    from gcn_ext.graph.cache import clear_cache
+    from gcn_ext.graph.graph import Graph
+    from gcn_ext.operator.operator import Operator
+    from gcn_ext.runtime.mode import use_kernel
+    from gcn_ext.tools.comparison import Report, compare
+    from gcn_ext.tools.conversion import convert, revert
 
 __version__ = "0.2.0"
 __all__ = [
@@ -31,18 +31,18 @@ __all__ = [
 
 # Loaded on first use, so that importing the package needs neither SciPy nor a framework.
 _HOMES = {
-    "Graph": "core.graph",
-    "Operator": "core.operator",
-    "Report": "comparison",
-    "compare": "comparison",
-    "convert": "conversion",
-    "revert": "conversion",
+    "Graph": "graph.graph",
+    "Operator": "operator.operator",
+    "Report": "tools.comparison",
+    "compare": "tools.comparison",
+    "convert": "tools.conversion",
+    "revert": "tools.conversion",
     "chebyshev_coefficients": "functional",
     "polynomial": "functional",
     "degree": "functional",
     "lambda_max": "functional",
-    "use_kernel": "kernels.backend",
-    "clear_cache": "kernels.cache",
+    "use_kernel": "runtime.mode",
+    "clear_cache": "graph.cache",
 }
 
 

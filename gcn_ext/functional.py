@@ -9,16 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gcn_ext import checks, modes
+from gcn_ext import checks
 from gcn_ext.core import filters, interpolation, normalise
-from gcn_ext.core.assemble import assemble
-from gcn_ext.core.conventions import BASES, LAPLACIANS, VARIANTS, Basis
-from gcn_ext.core.graph import Graph
-from gcn_ext.core.operator import Operator
-from gcn_ext.core.radius import spectral_radius
-from gcn_ext.kernels import arrays
-from gcn_ext.kernels.call import entry
-from gcn_ext.kernels.snapshot import Snapshot
+from gcn_ext.core.conventions import BASES, LAPLACIANS, VARIANTS
+from gcn_ext.core.protocols import Basis, Coefficients
+from gcn_ext.core.scatter import sum_dtype
+from gcn_ext.graph.graph import Graph
+from gcn_ext.operator.assemble import Recipe, assemble
+from gcn_ext.operator.operator import Operator
+from gcn_ext.operator.radius import spectral_radius
+from gcn_ext.operator.variants import variant_rule
+from gcn_ext.runtime.entry import entry
+from gcn_ext.runtime.mode import Mode, find_mode, outside_compiler
 
 
 @entry
@@ -44,16 +46,16 @@ def polynomial(
     if isinstance(x, Tensor) and x.ndim == 1:
         return polynomial(M, x.unsqueeze(1), coefficients, basis).squeeze(-1)
     checks.square("M", M.graph.edges.kind, "A polynomial")
-    M.check(x)
-    out = filters.polynomial(M, x, _coefficients(coefficients, x), _basis(basis))
+    bound = M.bind_to(x)
+    out = filters.polynomial(bound, x, _coefficients(coefficients, x, bound.mode), _basis(basis))
     out = out.expand(torch.broadcast_shapes(out.shape, (*M.shape[:-2], 1, 1)))
     return out.to(x.dtype).contiguous()
 
 
-def _coefficients(given: Any, x: Tensor) -> Any:
+def _coefficients(given: Any, x: Tensor, mode: Mode) -> Coefficients:
     if isinstance(given, (list, tuple)) and given and all(type(c) in (int, float) for c in given):
         return [float(c) for c in given]  # copying them to a GPU would make the host wait
-    dtype = arrays.wide(x.dtype)
+    dtype = sum_dtype(x.dtype)
     if not isinstance(given, Tensor):
         try:
             stack = any(isinstance(item, Tensor) for item in given)
@@ -79,11 +81,11 @@ def _coefficients(given: Any, x: Tensor) -> Any:
             f"but got {checks.describe(given)}."
         )
     if given.device != x.device:
-        modes.refuse_capture(x, "Copying `coefficients` to the GPU", "Move them beforehand.")
+        mode.refuse_capture("Copying `coefficients` to the GPU", "Move them beforehand.")
     return given.to(dtype).to(x.device)
 
 
-def _basis(basis: Any) -> Basis:
+def _basis(basis: object) -> Basis:
     if isinstance(basis, str) and basis in BASES and basis != "jacobi":
         return BASES[basis]
     if isinstance(basis, (tuple, list)) and len(basis) == 3 and basis[0] == "jacobi":
@@ -149,12 +151,14 @@ def lambda_max(
             It is 0 where the Laplacian is zero.
     """
     checks.choice("variant", variant, LAPLACIANS)
-    graph, dtype = _read(edge_index, edge_weight, num_nodes, batch)
-    laplacian = assemble(graph, variant, dtype, None, None)
-    solve = modes.outside_compiler(spectral_radius)
-    radius = _flat(
-        solve(graph, VARIANTS[variant], laplacian, modes.outside_compiler(graph.num_graphs)())
-    )
+    return outside_compiler(_lambda_max)(_graph(edge_index, edge_weight, num_nodes, batch), variant)
+
+
+def _lambda_max(held: Graph, variant: str) -> Tensor:
+    graph, dtype, mode = _current(held)
+    rule = variant_rule(variant, graph)
+    laplacian = assemble(graph, Recipe(rule), dtype, mode)
+    radius = _flat(spectral_radius(graph, rule, laplacian, graph.num_graphs(mode)))
     return radius[..., 0] if graph.batch is None else radius
 
 
@@ -178,18 +182,26 @@ def degree(
         The diagonal of D̂ for `"self_loop"`, `"rw"` and `"sym"`, and of D for the others.
     """
     checks.choice("variant", variant, VARIANTS)
-    (graph, dtype), rule = _read(edge_index, edge_weight, num_nodes, None), VARIANTS[variant]
-    edges, weight = graph.edges.tensors(), None if graph.weight is None else graph.weight.to(dtype)
-    links, own = normalise.with_loops(edges, weight, rule, dtype)
-    return _flat(normalise.degrees(edges, links, "in", rule, dtype) + (0 if own is None else own))
+    graph, dtype, mode = _current(_graph(edge_index, edge_weight, num_nodes, None))
+    edges, rule = graph.edges_for(mode), VARIANTS[variant]
+    weight = None if graph.weight is None else graph.weight.to(dtype)
+    values, loops = normalise.with_loops(edges, weight, rule, dtype)
+    neighbours = normalise.degrees(edges, values, "in", rule, dtype)
+    return _flat(neighbours + (0 if loops is None else loops))
 
 
-def _read(edge_index: Any, weight: Any, num_nodes: Any, batch: Any) -> tuple[Snapshot, torch.dtype]:
-    if isinstance(edge_index, Graph) and weight is None and batch is None:
-        weight = (graph := edge_index._now()).weight
-    else:
-        graph = Graph(edge_index, weight, num_nodes=num_nodes, batch=batch)._now()
-    return graph, torch.float32 if weight is None else arrays.wide(weight.dtype)
+def _graph(
+    given: Tensor | Graph, weight: Tensor | None, num_nodes: int | None, batch: Tensor | None
+) -> Graph:
+    if isinstance(given, Graph) and weight is None and batch is None:
+        return given
+    return Graph(given, weight, num_nodes=num_nodes, batch=batch)  # type: ignore[arg-type]
+
+
+def _current(held: Graph) -> tuple[Graph, torch.dtype, Mode]:
+    """The graph for this call, the dtype of its degrees, and the call's mode."""
+    graph = held.current(mode := find_mode(held.edges.device))
+    return graph, torch.float32 if graph.weight is None else sum_dtype(graph.weight.dtype), mode
 
 
 def _flat(values: Tensor) -> Tensor:

@@ -21,8 +21,9 @@ from strategies import LAPLACIANS, VARIANTS, random_graph
 
 import gcn_ext
 from gcn_ext import Graph, reference
-from gcn_ext.core import eigen, prepare
-from gcn_ext.kernels import cache
+from gcn_ext.core import eigen
+from gcn_ext.graph import cache
+from gcn_ext.operator import assemble
 
 NAMES = [name for name in INSTALLED if INSTALLED[name]]
 WRITES = {
@@ -197,7 +198,7 @@ TestDay = Day.TestCase
 TestDay.settings = settings(stateful_step_count=20)
 
 
-def spy(name, module=prepare):
+def spy(name, module=assemble):
     return mock.patch.object(module, name, wraps=getattr(module, name))
 
 
@@ -584,10 +585,10 @@ def test_loader_workers_inherit_a_warm_cache(adapter):
 @pytest.mark.parametrize(
     "where",
     [
-        "kernels.reading.Pattern",
-        "core.prepare.assemble",
-        "kernels.cache.store",
-        "kernels.pattern.Pattern.entries",
+        "graph.ids.EdgeList",
+        "operator.assemble.assemble",
+        "graph.cache._store",
+        "operator.product._load",
     ],
 )
 @pytest.mark.parametrize("nth", [1, 2])

@@ -16,7 +16,8 @@ from adapters import Net
 from strategies import random_graph, undirected
 
 import gcn_ext
-from gcn_ext import comparison, measure
+from gcn_ext import measure
+from gcn_ext.tools import comparison
 
 
 @pytest.fixture

@@ -46,6 +46,16 @@ ARGUMENTS = {
 BUILTINS = {"pyg": "torch_geometric.nn", "dgl": "dgl.nn.pytorch"}
 
 
+def test_every_drop_in_layer_is_listed(adapter):
+    replacements = importlib.import_module("gcn_ext.tools.conversion").replacements
+    ours = {
+        f"{adapter.name}.{cls.__name__}"
+        for cls in replacements().values()
+        if cls.__module__ == adapter.module.__name__
+    }
+    assert ours == {name for name in ARGUMENTS if name.startswith(adapter.name)}
+
+
 class Product(nn.Module):
     def forward(self, x, edge_index, weight):
         return gcn_ext.Graph(edge_index, weight, num_nodes=len(x)).operator("rw") @ x

@@ -12,11 +12,19 @@ from torch.utils.checkpoint import checkpoint
 
 import gcn_ext
 from gcn_ext import measure
-from gcn_ext.kernels import buffers, cache, large
-from gcn_ext.kernels import linear as dense
+from gcn_ext.graph import cache
+from gcn_ext.kernels import buffers
+from gcn_ext.kernels.dense import large
+from gcn_ext.kernels.dense import linear as dense
 from gcn_ext.nn import FeatureDropout
+from gcn_ext.operator import bound
+from gcn_ext.runtime.mode import find_mode
 
 HALVES = [torch.float16, torch.bfloat16]
+
+
+def linear(x, weight, bias=None):
+    return bound.linear(x, weight, bias, find_mode(x.device))
 
 
 @pytest.mark.parametrize("dtype", HALVES)
@@ -278,7 +286,7 @@ def test_few_rows_make_no_copies_of_a_large_weight(onednn, monkeypatch):
     x, weight = torch.randn(256, 1024), torch.randn(1024, 1024, requires_grad=True)
 
     def step():
-        torch.autograd.grad(dense.linear(x, weight, None).sum(), weight)
+        torch.autograd.grad(linear(x, weight, None).sum(), weight)
 
     assert weight.nbytes <= measure.peak_bytes(step, x.device) < 2 * weight.nbytes
 
@@ -398,7 +406,7 @@ def test_slices_of_mostly_zero_features_are_not_all_kept():
     gcn_ext.clear_cache()
     for start in [*range(20), *range(20)]:
         rows = x[start : start + 700]
-        close(dense.linear(rows, weight), rows @ weight.T, 1e-5)
+        close(linear(rows, weight), rows @ weight.T, 1e-5)
     assert len(cache._entries) == 1
 
 
@@ -421,7 +429,7 @@ def test_tensors_whose_numbers_are_not_in_their_memory():
 @pytest.mark.parametrize("shape", [(256,), (1, 256), (1,)])
 def test_a_large_product_owns_its_storage_and_takes_any_bias(shape):
     x, weight, bias = torch.randn(3001, 128), torch.randn(256, 128), torch.randn(shape)
-    out = dense.linear(x, weight, bias)
+    out = linear(x, weight, bias)
     close(out, x @ weight.T + bias, 1e-5)
     assert out.untyped_storage().nbytes() == out.nbytes
 
@@ -443,6 +451,6 @@ def test_a_large_product_gives_equal_bits_once_its_size_is_a_regular_one(sizes):
     rows, inputs, outputs = sizes
     x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
     with mock.patch.multiple(large, _seen={}, _regular=set()):
-        first, *later = (dense.linear(x, weight, bias) for _ in range(14))
+        first, *later = (linear(x, weight, bias) for _ in range(14))
     close(first, x @ weight.T + bias, 1e-5)
     assert all(torch.equal(first, out) for out in later)

@@ -53,19 +53,29 @@ def test_each_adapter_works_without_the_other_framework(adapter):
     assert done.returncode == 0, done.stderr
 
 
+def above(*folders):
+    return *ADAPTERS, *[f"gcn_ext.{folder}" for folder in (*folders, "tools")]
+
+
 @pytest.mark.parametrize(
     ("part", "forbidden"),
     [
-        ("kernels/*.py", (*ADAPTERS, "gcn_ext.nn", "gcn_ext.core")),
-        ("core/[!m]*.py", (*ADAPTERS, "gcn_ext.nn")),
-        ("nn/*.py", ADAPTERS),
+        ("runtime/*.py", above("core", "kernels", "graph", "operator", "nn")),
+        ("core/[!m]*.py", above("runtime", "kernels", "graph", "operator", "nn")),
+        ("kernels/**/*.py", above("graph", "operator", "nn")),
+        ("graph/*.py", above("kernels", "operator", "nn")),
+        ("operator/*.py", above("nn")),
+        ("nn/*.py", above()),
         ("pyg/**/*.py", ("dgl", "gcn_ext.dgl")),
         ("dgl/**/*.py", ("torch_geometric", "gcn_ext.pyg")),
         ("reference.py", ("torch_geometric", "dgl", "gcn_ext")),
     ],
 )
 def test_imports_point_one_way(part, forbidden):
-    nodes = [node for file in PACKAGE.glob(part) for node in ast.walk(ast.parse(file.read_bytes()))]
+    """Those under `if TYPE_CHECKING` do not count: `Graph.operator` names what it returns."""
+    statements = [s for file in PACKAGE.glob(part) for s in ast.parse(file.read_bytes()).body]
+    statements = [s for s in statements if not ast.unparse(s).startswith("if TYPE_CHECKING")]
+    nodes = [node for statement in statements for node in ast.walk(statement)]
     names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     assert names

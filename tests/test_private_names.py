@@ -35,6 +35,7 @@ IN_MODULES = [
     "torch._C:_are_functorch_transforms_active",
     "torch._C._autograd:_get_current_graph_task_keep_graph",
     "torch._C._autograd:_top_saved_tensors_default_hooks",
+    "torch._C._dynamo.eval_frame:get_eval_frame_callback",
     "torch._C:_len_torch_dispatch_stack",
     "torch._C:_get_dispatch_mode",
     "torch._C:_TorchDispatchModeKey",
@@ -181,6 +182,8 @@ def calls(case):
         yield case.call(layer, x, graph)
         graph.add_edges(0, 1)
         yield case.call(layer, x, graph)
+        relations = {("a", "to", "a"): tuple(edges), ("a", "from", "a"): tuple(edges.flip(0))}
+        yield case.call(layer, x, importlib.import_module("dgl").heterograph(relations)["to"])
         yield repr(layer)
         return
     uncoalesced = torch.sparse_coo_tensor(edges.flip(0), weight, (12, 12))

@@ -69,7 +69,7 @@ def test_a_new_variant_is_one_new_row(fused, powers, laplacian):
     m = a.sum(1, True) ** -powers[0] * a * a.sum(1) ** -powers[1]
     row = {"new": conventions.Convention(*powers, fill=1, loops="sum", laplacian=laplacian)}
     x, layer.variant, (weights, bias) = graph.features(2), "new", parameters(layer)
-    with mock.patch.dict(conventions.VARIANTS, row), mock.patch.dict(conventions.CONVENTIONS, row):
+    with mock.patch.dict(conventions.VARIANTS, row):
         out = fused(layer, x, *graph[1:])
     close(out, (torch.eye(graph.n) - m if laplacian else m) @ x @ weights[0] + bias)
 

@@ -90,7 +90,7 @@ def capture(function, *args, **kwargs):
     """
     found = Tally()
     try:
-        with mock.patch("gcn_ext.modes.capturing", lambda _: True), found.counting():
+        with mock.patch("gcn_ext.runtime.mode.is_capturing", lambda _: True), found.counting():
             results = function(*args, **kwargs)
     finally:
         assert not found.waits

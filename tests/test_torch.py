@@ -125,7 +125,7 @@ def test_activation_checkpointing(adapter, kind, reentrant):
 @pytest.mark.parametrize("kind", [*LAYERS, "temporal", "classifier"])
 def test_selective_checkpointing(adapter, kind, large_from, saved, monkeypatch):
     """The graph is new in the first pass, and prepared already when that is run again."""
-    monkeypatch.setattr("gcn_ext.kernels.linear._LARGE_FROM", large_from)
+    monkeypatch.setattr("gcn_ext.kernels.dense.linear._LARGE_FROM", large_from)
     graph = random_graph()
     x = graph.features(3)
     if kind == "temporal":

@@ -1,1 +1,1 @@
-"""The mathematics. It imports torch and SciPy, never PyG or DGL."""
+"""The mathematics, written over the two protocols in `protocols.py`."""

@@ -7,10 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gcn_ext import checks, modes
-from gcn_ext.kernels import arrays, samples
-from gcn_ext.kernels.arrays import sum_by, wide
-from gcn_ext.kernels.snapshot import Snapshot
+from gcn_ext.core.scatter import scatter_max, scatter_sum, sum_dtype
 
 POOLS = ("mean", "max", "sum")
 _WEIGHTED_ROUNDS = 16
@@ -34,34 +31,8 @@ class Coarse(NamedTuple):
     cluster: Tensor
 
 
-def coarsen(graph: Snapshot, x: Tensor, how: str, num_graphs: int = 1) -> Coarse:
-    """Merge matched nodes, pool their features, and add up the edges that become parallel.
-
-    With `x` of [B, N, F], each sample's `num_graphs` graphs become graphs of one batch.
-    """
-    return modes.outside_compiler(_coarsen)(graph, x, how, num_graphs)
-
-
-def _coarsen(graph: Snapshot, x: Tensor, how: str, num_graphs: int) -> Coarse:
-    modes.refuse_recording(x, "Coarsening", "Coarsen beforehand, or use `pool_levels=0`.")
-    checks.choice("pool", how, POOLS)
-    checks.square("edge_index` or `graph", graph.edges.kind, "Coarsening")
-    checks.whole(graph.edges.local, "Coarsening")
-    graph = graph.listed()
-    edges, batch = graph.edges.tensors(), graph.owners()
-    weight = edges.ones(wide(x.dtype)) if graph.weight is None else graph.weight.to(wide(x.dtype))
-    if graph.signed and modes.readable(weight):
-        checks.finite("edge_weight", weight)
-    src, dst = edges.src.long(), edges.dst.long()
-    if x.ndim == 3:
-        blocks = samples.block_diagonal(edges.like(src, dst), False, len(x))
-        src, dst = blocks.src, blocks.dst
-        weight = arrays.column(weight, x).expand(len(x), -1, 1).flatten()
-        batch = (batch + num_graphs * arrays.arange(len(x), batch).unsqueeze(1)).flatten()
-        x = x.flatten(0, 1)
-    if not edges.zeros_count:
-        src, dst, weight = (t[weight != 0] for t in (src, dst, weight))
-
+def coarsen(x: Tensor, src: Tensor, dst: Tensor, weight: Tensor, batch: Tensor, how: str) -> Coarse:
+    """Merge matched nodes, pool their features, and add up the edges that become parallel."""
     n = len(batch)
     nodes = torch.arange(n, device=src.device)
     first = torch.minimum(nodes, _match(src, dst, weight.detach(), batch))
@@ -74,10 +45,10 @@ def _coarsen(graph: Snapshot, x: Tensor, how: str, num_graphs: int) -> Coarse:
 
 def pool(x: Tensor, group: Tensor, size: int, how: str) -> Tensor:
     """The mean, maximum or sum of each group of rows. An empty group gives zeros."""
-    count = sum_by(group, torch.ones_like(group), size).unsqueeze(1)
+    count = scatter_sum(torch.ones_like(group), group, size).unsqueeze(1)
     if how == "max":
-        return arrays.max_by(group, x, size, -math.inf).masked_fill(count == 0, 0)
-    total = sum_by(group, x.to(wide(x.dtype)), size)
+        return scatter_max(x, group, size, -math.inf).masked_fill(count == 0, 0)
+    total = scatter_sum(x.to(sum_dtype(x.dtype)), group, size)
     return (total if how == "sum" else total / count.clamp(min=1)).to(x.dtype)
 
 
@@ -88,7 +59,7 @@ def _merge(src: Tensor, dst: Tensor, weight: Tensor, n: int) -> tuple[Tensor, Te
     return (
         keys // max(n, 1),
         keys % max(n, 1),
-        sum_by(slot, weight.index_select(0, kept), len(keys)),
+        scatter_sum(weight.index_select(0, kept), slot, len(keys)),
     )
 
 
@@ -100,7 +71,7 @@ def _match(src: Tensor, dst: Tensor, weight: Tensor, batch: Tensor) -> Tensor:
     n = len(batch)
     if weight.device.type == "mps":  # which has no float64
         return _match(src.cpu(), dst.cpu(), weight.cpu(), batch.cpu()).to(weight.device)
-    # In float64 the order of a GPU's additions does not reach the float32 result.
+    # A GPU adds in any order. In float64, that leaves the float32 weights that are compared alike.
     u, v, weight = _merge(torch.minimum(src, dst), torch.maximum(src, dst), weight.double(), n)
     local = _position_in_graph(batch)
     order = _scramble(local[u], local[v]).argsort(stable=True)
@@ -114,7 +85,8 @@ def _match(src: Tensor, dst: Tensor, weight: Tensor, batch: Tensor) -> Tensor:
         if not edges.size(1):
             break
         u, v, place = edges
-        # A chain of ever heavier edges gives up one edge a round, so weights get only so many.
+        # On a chain of ever heavier edges, a round matches only one edge. So later rounds ignore
+        # the weights, which keeps their number small.
         rank = torch.arange(len(u), device=u.device) if rounds < _WEIGHTED_ROUNDS else place
         best = torch.full_like(partner, len(heavy))
         best = best.scatter_reduce(0, edges[:2].flatten(), rank.repeat(2), "amin")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
-from gcn_ext.kernels.pattern import Side
+from gcn_ext.core.protocols import Side
 
 
 class Convention(NamedTuple):
@@ -11,16 +11,17 @@ class Convention(NamedTuple):
 
     dst_power: float = 0
     src_power: float = 0
-    # Â is A with a self-loop of weight `fill` on each node. A node's own loops come on top of
-    # that ("keep"), give way to it ("drop"), or stand in for it with their "sum" or the "last".
+    # Â is A with a self-loop of weight `fill` added to each node. The graph's own self-loops are
+    # kept beside it ("keep") or dropped ("drop"), or they replace it, with the sum of their weights
+    # ("sum") or with the weight of the last one ("last").
     fill: float = 0
     loops: Literal["keep", "drop", "sum", "last"] = "keep"
     laplacian: bool = False
     dst_degree: Side = "in"
     src_degree: Side = "in"
-    counted: bool = False  # degrees count edges, whatever their weights
-    floor: bool = False  # a zero degree counts as 1; otherwise its power is 0
-    peak: bool = False  # the default λ is twice L's largest entry
+    counts_edges: bool = False  # degrees count edges, whatever their weights
+    zero_as_one: bool = False  # a zero degree counts as 1; otherwise its power is 0
+    lambda_by_entries: bool = False  # the default λ is twice L's largest entry
 
 
 VARIANTS = {
@@ -34,37 +35,44 @@ VARIANTS = {
 }
 LAPLACIANS = tuple(name for name, rule in VARIANTS.items() if rule.laplacian)
 
-_PYG_CHEB = Convention(laplacian=True, loops="drop", peak=True)
-_PYG_CHEB_OUT = _PYG_CHEB._replace(dst_degree="out", src_degree="out")
-_DGL_GCN = Convention(src_degree="out", counted=True, floor=True)
+# What the built-in layers compute, which is what ours do without a variant.
+UNNORMALISED = Convention()
+IN_DEGREES = Convention(0.5, 0.5)
+IN_AND_OUT_DEGREES = Convention(0.5, 0.5, src_degree="out")
 
-CONVENTIONS = VARIANTS | {
-    "unnormalised": Convention(),
-    "in and out degrees": Convention(0.5, 0.5, src_degree="out"),
-    "pyg edge_index": Convention(0.5, 0.5, fill=1, loops="last"),
-    "pyg edge_index improved": Convention(0.5, 0.5, fill=2, loops="last"),
-    "pyg torch.sparse": Convention(0.5, 0.5, fill=1),
-    "pyg torch.sparse improved": Convention(0.5, 0.5, fill=2),
-    "pyg SparseTensor": Convention(0.5, 0.5, fill=1, loops="drop"),
-    "pyg SparseTensor improved": Convention(0.5, 0.5, fill=2, loops="drop"),
-    "pyg no loops": Convention(0.5, 0.5),
-    # PyG sums degrees over edge_index[0], which holds the destinations in the reversed flow.
-    "pyg cheb None source_to_target": _PYG_CHEB_OUT,
-    "pyg cheb None target_to_source": _PYG_CHEB,
-    "pyg cheb sym source_to_target": _PYG_CHEB_OUT._replace(dst_power=0.5, src_power=0.5),
-    "pyg cheb sym target_to_source": _PYG_CHEB._replace(dst_power=0.5, src_power=0.5),
-    "pyg cheb rw source_to_target": _PYG_CHEB._replace(dst_power=1),
-    "pyg cheb rw target_to_source": _PYG_CHEB._replace(dst_power=1),
-    "dgl none": _DGL_GCN,
-    "dgl right": _DGL_GCN._replace(dst_power=1),
-    "dgl left": _DGL_GCN._replace(src_power=1),
-    "dgl both": _DGL_GCN._replace(dst_power=0.5, src_power=0.5),
-    "dgl in-degrees": Convention(0.5, 0.5, counted=True, floor=True),
-    "dgl cheb": Convention(0.5, 0.5, laplacian=True, floor=True),
+# PyG's `gcn_norm` with self-loops, by the form of the graph and by `improved`.
+PYG_GCN_NORM = {
+    ("edge_index", False): Convention(0.5, 0.5, fill=1, loops="last"),
+    ("edge_index", True): Convention(0.5, 0.5, fill=2, loops="last"),
+    ("torch.sparse", False): Convention(0.5, 0.5, fill=1),
+    ("torch.sparse", True): Convention(0.5, 0.5, fill=2),
+    ("SparseTensor", False): Convention(0.5, 0.5, fill=1, loops="drop"),
+    ("SparseTensor", True): Convention(0.5, 0.5, fill=2, loops="drop"),
 }
 
-# A basis gives, for each k, the (a, b, c) of P_{k+1} = (a M + b) P_k + c P_{k-1}, with P_0 = I.
-Basis = Callable[[int], tuple[float, float, float]]
+# PyG's `ChebConv`, by `normalization` and `flow`. It sums degrees over `edge_index[0]`, which holds
+# the sources in the default flow and the destinations in the other.
+_IN = Convention(laplacian=True, loops="drop", lambda_by_entries=True)
+_OUT = _IN._replace(dst_degree="out", src_degree="out")
+PYG_CHEB = {
+    (None, "source_to_target"): _OUT,
+    (None, "target_to_source"): _IN,
+    ("sym", "source_to_target"): _OUT._replace(dst_power=0.5, src_power=0.5),
+    ("sym", "target_to_source"): _IN._replace(dst_power=0.5, src_power=0.5),
+    ("rw", "source_to_target"): _IN._replace(dst_power=1),
+    ("rw", "target_to_source"): _IN._replace(dst_power=1),
+}
+
+# DGL's `GraphConv`, by `norm`.
+_COUNTS = Convention(src_degree="out", counts_edges=True, zero_as_one=True)
+DGL_NORM = {
+    "both": _COUNTS._replace(dst_power=0.5, src_power=0.5),
+    "right": _COUNTS._replace(dst_power=1),
+    "left": _COUNTS._replace(src_power=1),
+    "none": _COUNTS,
+}
+DGL_IN_DEGREES = Convention(0.5, 0.5, counts_edges=True, zero_as_one=True)
+DGL_CHEB = Convention(0.5, 0.5, laplacian=True, zero_as_one=True)
 
 
 def _jacobi(k: int, a: float, b: float) -> tuple[float, float, float]:
@@ -79,8 +87,10 @@ def _jacobi(k: int, a: float, b: float) -> tuple[float, float, float]:
     )
 
 
+# Each is a `Basis`, once the Jacobi basis has been given its a and b.
 BASES: dict[str, Callable[..., tuple[float, float, float]]] = {
     "monomial": lambda k: (1.0, 0.0, 0.0),
     "chebyshev": lambda k: (2.0, 0.0, -1.0) if k else (1.0, 0.0, 0.0),
     "jacobi": _jacobi,
 }
+MONOMIAL, CHEBYSHEV = BASES["monomial"], BASES["chebyshev"]

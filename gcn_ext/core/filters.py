@@ -1,36 +1,30 @@
 """Graph filters, as formulas over an operator M. Features are [..., N, F], and weights [out, in].
 
-M commutes with a weight, so each filter propagates on the cheaper side of it. Where someone watches
-the messages, each keeps to the order of the built-in layer.
+M commutes with a weight, so each filter propagates on the cheaper side of it. Where a hook sees the
+messages, each keeps to the order of the built-in layer.
 """
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gcn_ext.core.conventions import BASES, Basis
-from gcn_ext.core.operator import Operator
-from gcn_ext.kernels import polynomial as one_node
-from gcn_ext.kernels.costs import transform_first
-from gcn_ext.kernels.linear import Weight, combine, linear, mix, mix_each, transform_each
-
-MONOMIAL, CHEBYSHEV = BASES["monomial"], BASES["chebyshev"]
-Bias = Tensor | None
+from gcn_ext.core.conventions import MONOMIAL
+from gcn_ext.core.protocols import Basis, Bias, Coefficients, OperatorLike, Scalar, Weight
+from gcn_ext.core.weights import Weights, each_linear, sum_of_linears
 
 
-def gcn(M: Operator, x: Tensor, weight: Weight | None, bias: Bias) -> Tensor:
+def gcn(M: OperatorLike, x: Tensor, weight: Weight | None, bias: Bias) -> Tensor:
     """M X W + b."""
     if weight is None:
         return M.step(x, 1.0, (1.0, bias))
-    if transform_first(M, x, weight, usual=True):
-        return M.step(linear(x, weight), 1.0, (1.0, bias))
-    return mix(M.step(x), weight, bias)
+    if M.weight_first(x, weight, usual=True):
+        return M.step(M.linear(x, weight), 1.0, (1.0, bias))
+    return M.linear_of_sums(M.step(x), weight, bias)
 
 
-def terms(M: Operator, x: Tensor, count: int, basis: Basis) -> Iterator[Tensor]:
+def terms(M: OperatorLike, x: Tensor, count: int, basis: Basis) -> Iterator[Tensor]:
     """P_k(M) X for k < count, where P₀ = I and P_{k+1} = (a M + b) P_k + c P_{k-1}."""
     current, previous = x.to_dense(), None
     yield current
@@ -40,7 +34,7 @@ def terms(M: Operator, x: Tensor, count: int, basis: Basis) -> Iterator[Tensor]:
         yield current
 
 
-def clenshaw(M: Operator, parts: Sequence[tuple[Any, Tensor]], basis: Basis) -> Tensor:
+def clenshaw(M: OperatorLike, parts: Sequence[tuple[Scalar, Tensor]], basis: Basis) -> Tensor:
     """Σ_k P_k(M) c_k y_k over the pairs (c_k, y_k), by running the recurrence backwards."""
     scale, y = parts[-1]
     current = y if isinstance(scale, float) and scale == 1 and parts[1:] else scale * y
@@ -51,27 +45,24 @@ def clenshaw(M: Operator, parts: Sequence[tuple[Any, Tensor]], basis: Basis) -> 
     return current
 
 
-def series(M: Operator, x: Tensor, weights: Any, count: int, bias: Bias, basis: Basis) -> Tensor:
-    """Σ_k P_k(M) X W_k + b. `weights` is a list, or one for all the terms side by side."""
-    joined = not isinstance(weights, (list, tuple))
-    first = weights if joined else weights[0]
+def series(
+    M: OperatorLike, x: Tensor, weights: Weights, count: int, bias: Bias, basis: Basis
+) -> Tensor:
+    """Σ_k P_k(M) X W_k + b for k < count."""
+    first, side_by_side = (weights[0], 1) if isinstance(weights, list) else (weights, count)
     if count == 1:
-        return linear(x, first, bias)
-    if transform_first(M, x, first, terms=count if joined else 1):
-        parts = transform_each(x, weights.chunk(count, 1) if joined else weights)
-        return combine(clenshaw(M, [(1.0, part) for part in parts], basis), 1.0, [(1.0, bias)])
-    return mix_each(list(terms(M, x, count, basis)), weights, bias)
+        return M.linear(x, first, bias)
+    if M.weight_first(x, first, terms=side_by_side):
+        parts = [(1.0, part) for part in each_linear(M, x, weights, count)]
+        return M.add(clenshaw(M, parts, basis), 1.0, (1.0, bias))
+    return sum_of_linears(M, list(terms(M, x, count, basis)), weights, bias)
 
 
-def polynomial(M: Operator, x: Tensor, coefficients: Any, basis: Basis = MONOMIAL) -> Tensor:
+def polynomial(
+    M: OperatorLike, x: Tensor, coefficients: Coefficients, basis: Basis = MONOMIAL
+) -> Tensor:
     """Σ_k c_k P_k(M) X."""
-    x = x.to_dense()
-    if not M.commutes:
-        parts = zip(coefficients, terms(M, x, len(coefficients), basis))
-        return functools.reduce(torch.add, (c * term for c, term in parts))
-
-    def total(M: Operator, x: Tensor, coefficients: Any) -> Tensor:
-        x = x.float() if x.itemsize < 4 else x
-        return clenshaw(M, [(c, x) for c in coefficients], basis)
-
-    return one_node.apply(M, x, coefficients, total, functools.partial(terms, basis=basis))
+    if M.commutes:
+        return M.polynomial(x.to_dense(), coefficients, basis)
+    parts = zip(coefficients, terms(M, x, len(coefficients), basis))
+    return functools.reduce(torch.add, (c * term for c, term in parts))

@@ -1,119 +1,142 @@
-"""From a graph to M = D⁻ᵃ Â D⁻ᵇ or its Laplacian, on any kind of edges, in NumPy or torch."""
+"""From a graph to M = D⁻ᵃ Â D⁻ᵇ or its Laplacian, on any kind of edges."""
 
 import math
+from typing import NamedTuple
 
 import torch
 
 from gcn_ext import checks
 from gcn_ext.core.conventions import Convention
-from gcn_ext.kernels import arrays
-from gcn_ext.kernels.arrays import Array, where
-from gcn_ext.kernels.matrix import Matrix
-from gcn_ext.kernels.pattern import Complete, Pattern, Side
+from gcn_ext.core.protocols import EdgesLike, Side, Values
+from gcn_ext.core.scatter import axis
+
+
+class Factors(NamedTuple):
+    """The matrix with `values[e] / (dst[i] · src[j])` for each edge e from j to i, plus `diagonal`.
+
+    A part that is None is left out. Where there is a diagonal, `values` is 0 at the self-loops.
+    Dividing, where the formulas multiply by a negative power, keeps gradients from overflowing.
+    """
+
+    values: Values
+    dst: Values = None
+    src: Values = None
+    diagonal: Values = None
 
 
 def normalise(
-    edges: Pattern,
-    weight: Array,
+    edges: EdgesLike,
+    weight: Values,
     rule: Convention,
     dtype: torch.dtype,
-    degree: Array = None,
+    degree: Values = None,
     check: bool = False,
-) -> Matrix:
+) -> Factors:
     """The matrix of `rule`. `degree`, if given, is of the graph that this one was sampled from.
 
     Without `check`, a negative degree under a root gives NaN.
     """
     a, b = rule.dst_power, rule.src_power
-    # Â = links + diag(own)
-    links, own = with_loops(edges, weight, rule, dtype, apart=degree is not None)
+    values, loops = with_loops(edges, weight, rule, dtype, apart=degree is not None)
     if not (a or b or rule.laplacian or degree is not None):
-        return Matrix(edges, dtype, links, diagonal=own)
+        return Factors(values, diagonal=loops)
 
+    # `neighbours` is each node's degree without its self-loops.
     if degree is None:
-        others = degrees(edges, links, rule.dst_degree, rule, dtype)
-        d_dst = d_src = others if own is None else others + own
+        neighbours = degrees(edges, values, rule.dst_degree, rule, dtype)
+        d_dst = d_src = neighbours if loops is None else neighbours + loops
         if b and rule.src_degree != rule.dst_degree:
-            d_src = degrees(edges, links, rule.src_degree, rule, dtype)
+            d_src = degrees(edges, values, rule.src_degree, rule, dtype)
     else:
-        d_src, d_dst = degree, degree.narrow(arrays.axis(degree), 0, edges.num_dst)
-        others = d_dst if own is None else d_dst - own
-        links = scaled_up(edges, links, others, rule, dtype)
+        d_src, d_dst = degree, degree.narrow(axis(degree), 0, edges.num_dst)
+        neighbours = d_dst if loops is None else d_dst - loops
+        values = scaled_up(edges, values, neighbours, rule, dtype)
 
     positive = bool(rule.fill) and weight is None and degree is None
-    safe = d_dst if positive or not (a or b) else nonzero(d_dst, rule)
-    dst = power(safe, a, check)
-    src = dst if b == a and d_src is d_dst else power(nonzero(d_src, rule), b, check) if b else None
-    src = src if src is None else edges.spread(src)
-    if own is None:
-        return Matrix(edges, dtype, links, dst, src)
-    both = power(safe, a + b) if a or b else 1.0  # on the diagonal, the two powers meet at one node
+    safe = d_dst if positive or not (a or b) else without_zeros(edges, d_dst, rule)
+    dst, src = power(safe, a, check), None
+    if b:
+        same = b == a and d_src is d_dst
+        src = dst if same else power(without_zeros(edges, d_src, rule), b, check)
+        src = edges.fetch_boundary(src)
+    if loops is None:
+        return Factors(values, dst, src)
+
+    both = power(safe, a + b) if a or b else 1.0  # a self-loop has the same degree at both ends
     if not rule.laplacian:
-        return Matrix(edges, dtype, links, dst, src, own / both)
-    diagonal = laplacian_diagonal(d_dst, others, own, both, a + b)
-    return Matrix(edges, dtype, links, -1.0 if dst is None else -dst, src, diagonal)
+        return Factors(values, dst, src, loops / both)
+    if not (a or b):
+        diagonal = neighbours  # in `d_dst - loops`, the rounding of a heavy loop would swamp them
+    elif isinstance(loops, float) and not loops:
+        diagonal = 1.0
+    elif a + b == 1:
+        diagonal = edges.where(d_dst == 0, 1 - loops / both, neighbours / both)
+    else:
+        diagonal = 1 - loops / both
+    return Factors(values, -1.0 if dst is None else -dst, src, diagonal)
 
 
 def with_loops(
-    edges: Pattern, weight: Array, rule: Convention, dtype: torch.dtype, apart: bool = False
-) -> tuple[Array, Array]:
-    """Â as weights on the edges, plus a diagonal that stands for the self-loops, or None."""
+    edges: EdgesLike, weight: Values, rule: Convention, dtype: torch.dtype, apart: bool = False
+) -> tuple[Values, Values]:
+    """Â, as weights on the edges plus a diagonal that stands for the self-loops.
+
+    The diagonal is None if the weights hold the loops themselves, which `apart` forbids.
+    """
     if rule.loops == "keep" and not rule.fill and not rule.laplacian:
         return weight, None
     fill = float(rule.fill)
-    if not edges.loops:
+    if not edges.has_loops:
         return weight, fill
-    if (
-        isinstance(edges, Complete)
-        and rule.loops in ("sum", "last")
-        and not (apart or rule.laplacian)
-    ):
-        return edges.filled(weight, fill), None
-    values = edges.ones(dtype) if weight is None else weight
-    links = edges.without_loops(values)
+    if rule.loops in ("sum", "last") and not (apart or rule.laplacian):
+        if (filled := edges.fill_loops(weight, fill)) is not None:
+            return filled, None
+    given = edges.ones(dtype) if weight is None else weight
+    values = edges.zero_loops(given)
     if rule.loops == "drop" or (rule.loops == "last" and weight is None and fill == 1):
-        return links, fill
-    given, has_loop = edges.loop_weights(values, last=rule.loops == "last")
-    return links, given + fill if rule.loops == "keep" else where(has_loop, given, fill)
+        return values, fill
+    loops, has_loop = edges.loop_weights(given, last=rule.loops == "last")
+    return values, loops + fill if rule.loops == "keep" else edges.where(has_loop, loops, fill)
 
 
 def degrees(
-    edges: Pattern, weight: Array, side: Side, rule: Convention, dtype: torch.dtype
-) -> Array:
-    if weight is None or rule.counted:
+    edges: EdgesLike, weight: Values, side: Side, rule: Convention, dtype: torch.dtype
+) -> Values:
+    if weight is None or rule.counts_edges:
         return edges.count(side, weight, dtype)
-    return edges.total(side, weight)
+    return edges.sum_over(side, weight)
 
 
 def scaled_up(
-    edges: Pattern, weight: Array, full: Array, rule: Convention, dtype: torch.dtype
-) -> Array:
+    edges: EdgesLike, weight: Values, full: Values, rule: Convention, dtype: torch.dtype
+) -> Values:
     """A sample's weights, scaled so that each node's add up to those of the `full` graph."""
     sampled = degrees(edges, weight, "in", rule, dtype)
-    factor = edges.at_dst(full / where(sampled == 0, 1, sampled))
+    factor = edges.at_dst(full / edges.where(sampled == 0, 1, sampled))
     return factor if weight is None else weight * factor
 
 
-def nonzero(degree: Array, rule: Convention) -> Array:
+def without_zeros(edges: EdgesLike, degree: Values, rule: Convention) -> Values:
     """`degree`, with each zero as 1, or as infinity, so that dividing by it gives 0."""
-    return where(degree == 0, 1 if rule.floor else math.inf, degree)
+    return edges.where(degree == 0, 1 if rule.zero_as_one else math.inf, degree)
 
 
-def power(degree: Array, exponent: float, check: bool = False) -> Array:
+def power(degree: Values, exponent: float, check: bool = False) -> Values:
     if exponent in (0, 1):
         return degree if exponent else None
     if check:
-        checks.degrees(arrays.tensor(degree))
+        checks.degrees(degree)
     return degree**exponent
 
 
-def laplacian_diagonal(
-    degree: Array, others: Array, own: Array, both: Array, powers: float
-) -> Array:
-    """That of D - A, or of I - D⁻ᵃ A D⁻ᵇ."""
-    if not powers:
-        return others  # not degree - own, whose rounding would swamp light edges
-    if isinstance(own, float) and not own:
-        return 1.0
-    plain = 1 - own / both
-    return where(degree == 0, plain, others / both) if powers == 1 else plain
+def edge_values(edges: EdgesLike, factors: Factors, dtype: torch.dtype) -> Values:
+    """The matrix's entry at each edge, with the degrees multiplied in."""
+    values, dst, src, _ = factors
+    if values is None:
+        if src is not None and dst is not None:
+            inverse = 1 / dst
+            return edges.at_dst(inverse) * edges.at_src(inverse if src is dst else 1 / src)
+        values = edges.ones(dtype)
+    if dst is not None:
+        values = values / (dst if isinstance(dst, float) else edges.at_dst(dst))
+    return values if src is None else values / edges.at_src(src)

@@ -1,50 +1,58 @@
 """Read a DGL graph or block."""
 
-from typing import Any
-
 from torch import Tensor
 
 from gcn_ext import checks
-from gcn_ext.core.graph import Graph
-from gcn_ext.kernels import dgl_arrays, reading
-from gcn_ext.kernels.snapshot import Snapshot
+from gcn_ext.graph import dgl_graphs, validation
+from gcn_ext.graph.dgl_graphs import DGLGraph
+from gcn_ext.graph.graph import Graph
+from gcn_ext.runtime.mode import Mode
 
 
 def read_graph(
-    graph: Any,
-    weight: Any,
+    given: DGLGraph | Graph,
+    weight: Tensor | None,
     x: Tensor,
-    batched: bool = False,
+    mode: Mode,
     pair: bool = False,
     per_feature: bool = False,
-) -> Snapshot:
-    """The graph over `x` of [..., N, F], if `batched` with the graph of each node.
+) -> Graph:
+    """The graph over `x` of [..., N, F], for one call.
 
-    With `per_feature`, weights may broadcast against features in any way.
+    With a `pair` of features it is bipartite. With `per_feature`, weights may broadcast against the
+    features in any way.
     """
-    if isinstance(graph, Graph):
-        checks.rows("feat", x, graph.num_nodes)
-        checks.device("graph", graph._edges.tensors().src, x.device)
+    if isinstance(given, Graph):
+        checks.rows("feat", x, given.num_nodes)
+        checks.device("graph", given.edges.device, x.device)
         if weight is not None:
-            weight = _read_weight(weight, graph._listed_edges(), x, per_feature)
-        view = ("bipartite", False) if pair and graph._edges.kind == "square" else None
-        found = graph._now(weight, None, view)
-        if weight is None and found.weight is not None:
-            checks.samples("feat", x, found.weight.shape[:-2])
-        return found
-    ids, form, sizes, kind = dgl_arrays.read_ids(graph)
-    checks.rows("feat", x, sizes[0])
-    if not (x.is_cpu and ids[1].is_cpu):
-        checks.device("graph", ids[1], x.device)
+            weight = _read_weight(weight, given.count_for_weights(), x, per_feature)
+        graph = given.current(mode)
+        if graph.weight is not None:
+            checks.samples("feat", x, graph.weight.shape[:-2])
+        if pair and graph.edges.kind == "square":
+            graph = graph.viewed("bipartite", False, mode)
+        return graph.with_weight(weight, mode)
+    ids = dgl_graphs.read_ids(given, mode)
+    checks.rows("feat", x, ids.sizes[0])  # type: ignore[index]
+    if not (x.is_cpu and ids.tensors[1].is_cpu):
+        checks.device("graph", ids.tensors[1].device, x.device)
     if weight is not None:
-        weight = _read_weight(weight, ids[1].shape[0], x, per_feature)
-    batch = dgl_arrays.read_batch(graph, kind, sizes[1])[0] if batched else None
-    kind = "bipartite" if pair and kind == "square" else kind
-    return reading.read(ids, form, sizes, kind, weight, batch, "graph")
+        weight = _read_weight(weight, ids.tensors[1].shape[0], x, per_feature)
+    if pair and ids.kind == "square":
+        ids = ids._replace(kind="bipartite")
+    return Graph.read(ids, weight, mode)
 
 
-def _read_weight(weight: Any, count: int, x: Tensor, per_feature: bool) -> Tensor:
-    found = dgl_arrays.read_weight(weight, count, x.device)
+def with_batch(graph: Graph, given: DGLGraph | Graph, mode: Mode) -> Graph:
+    """`graph`, which was read from `given`, with the graph id of each node."""
+    if isinstance(given, Graph):
+        return graph
+    return graph.with_batch(dgl_graphs.batch_sizes(given, graph.edges.kind), mode, as_sizes=True)
+
+
+def _read_weight(weight: Tensor, count: int, x: Tensor, per_feature: bool) -> Tensor:
+    found = validation.dgl_edge_weight(weight, count, x.device)
     if found.ndim == 1 or (found.numel() == count > 0 and found.ndim <= x.ndim):
         return found.reshape(count) if found.ndim > 1 else found
     if not per_feature and (found.ndim != 3 or found.size(-1) != 1):
@@ -54,8 +62,3 @@ def _read_weight(weight: Any, count: int, x: Tensor, per_feature: bool) -> Tenso
         )
     checks.samples("feat", x, found.shape[:-2], least=2 if per_feature else 3)
     return found
-
-
-def batch_size(graph: Any) -> int | None:
-    """The number of graphs, unless only a `batch` vector tells."""
-    return graph._batch_size if isinstance(graph, Graph) else getattr(graph, "batch_size", None)

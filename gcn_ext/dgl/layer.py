@@ -1,16 +1,18 @@
 """What the DGL layers share. `torch.compile` cannot trace a DGL graph, so it runs them eagerly."""
 
-from typing import Any
-
 import dgl
 import torch
 from torch import Tensor
 
-from gcn_ext import checks, modes
-from gcn_ext.core.operator import Operator
+from gcn_ext import checks
+from gcn_ext.core.protocols import Bias, Weight
 from gcn_ext.dgl import kernel
-from gcn_ext.kernels.snapshot import Snapshot
-from gcn_ext.nn.layer import Activation, Layer, plain_weight
+from gcn_ext.graph.graph import Graph
+from gcn_ext.nn.layer import Activation, Layer
+from gcn_ext.nn.modules import plain_linear
+from gcn_ext.operator.assemble import Recipe
+from gcn_ext.operator.bound import BoundOperator
+from gcn_ext.runtime.mode import Mode
 
 
 class ArgumentError(ValueError, dgl.DGLError):
@@ -18,61 +20,45 @@ class ArgumentError(ValueError, dgl.DGLError):
 
 
 class DGLLayer(Layer):
-    _allow_zero_in_degree = True
+    _graph_argument = "graph"
+    _allow_zero_in_degree = True  # for a layer whose built-in lacks the option
 
-    def _inward(self, x: Any, name: str = "feat") -> Tensor:
+    def _read_features(self, x: object, name: str = "feat") -> Tensor:
         if isinstance(x, Tensor) and not (x.is_floating_point() or x.is_complex()):
             dtypes = (parameter.dtype for parameter in self.parameters())
             x = x.to(next(dtypes, torch.get_default_dtype()))  # such as one-hot codes
-        checks.features(name, x)
+        x = checks.features(name, x)
         return x if x.ndim == 2 else x.movedim(0, -2)
 
-    def _outward(self, out: Tensor, x: Tensor, activation: Activation = None) -> Tensor:
+    def _result(self, out: Tensor, x: Tensor, activation: Activation = None) -> Tensor:
         if out.dtype != x.dtype:
             out = out.to(x.dtype)
         if out.ndim > 2:
             out = out.movedim(-2, 0).contiguous()
         return out if activation is None else activation(out)
 
-    def _linear(self, module: Any, x: Tensor, terms: int = 1) -> tuple[Any, Tensor | None]:
+    def _linear(self, module: torch.nn.Module, x: Tensor, terms: int = 1) -> tuple[Weight, Bias]:
         """The weight and bias of `module`, or a function if it is more than those."""
-        if (weight := plain_weight(module, (torch.nn.Linear,))) is None:
-            return self._caller(module, x), None
-        checks.fits("feat", x, weight, weight.shape[1] // terms)
-        return weight, modes.member(module, "bias")
+        if (found := plain_linear(module, (torch.nn.Linear,))) is None:
+            return self._as_function(module, x), None
+        checks.fits("feat", x, found[0], found[0].shape[1] // terms)
+        return found
 
-    def _operator(
-        self,
-        x: Tensor,
-        graph: Snapshot,
-        convention: str,
-        degree: Any = None,
-        lambda_max: Any = None,
-    ) -> Operator:
-        """The matrix of this layer's variant, or without one, of `convention`."""
-        if self._walks:
-            checks.square("graph", graph.edges.kind, "A layer that walks several steps")
-        if (
-            not self._allow_zero_in_degree
-            and self.variant is None
-            and _has_unreached_node(graph, x)
-        ):
+    def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:
+        may_refuse = not self._allow_zero_in_degree and self.variant is None
+        if may_refuse and mode.caches and _has_zero_in_degree(graph):
             raise ArgumentError(
                 "`graph` has nodes without in-edges, whose output would be the bias alone. "
                 "Construct the layer with `variant='sym'` or `allow_zero_in_degree=True`. For a "
                 "DGL graph without weights, you can also pass `dgl.add_self_loop(graph)`."
             )
-        convention = self._variant_or(convention)
-        return Operator(graph, convention, x.dtype, degree, lambda_max, kernel.backend)
+        return BoundOperator(graph, recipe, dtype, mode, kernel.backend)
 
 
-def _has_unreached_node(graph: Snapshot, x: Tensor) -> bool:
-    if not graph.checked or not modes.eager():
-        return False
+def _has_zero_in_degree(graph: Graph) -> bool:
     edges = graph.edges
-    memo = edges.memo if edges.zeros_count else {} if graph.memo is None else graph.memo
-    if "unreached" not in memo:
-        if modes.capturing(x):
-            return False
-        memo["unreached"] = not edges.count("in", graph.weight, torch.float32).all()
-    return memo["unreached"]
+    memo = edges.memo if edges.zeros_are_edges else graph.memo  # in a matrix, the weights decide
+    if (found := memo.get("zero in-degree")) is None:
+        degrees = (edges.in_numpy or edges).count("in", graph.weight, torch.float32)
+        found = memo["zero in-degree"] = not degrees.all()
+    return found

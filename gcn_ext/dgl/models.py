@@ -7,12 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from gcn_ext import checks
-from gcn_ext.core import coarsening
-from gcn_ext.dgl.graph import batch_size, read_graph
+from gcn_ext.dgl.graph import read_graph, with_batch
 from gcn_ext.dgl.layers import ChebConv, ChebIIConv, GraphConv
-from gcn_ext.kernels.call import entry
-from gcn_ext.kernels.snapshot import Snapshot
+from gcn_ext.graph.dgl_graphs import DGLGraph
+from gcn_ext.graph.graph import Graph
+from gcn_ext.nn import coarsening
+from gcn_ext.nn.drop_in import AnyLayer
+from gcn_ext.nn.layer import Activation
 from gcn_ext.nn.models import ChebNetBase, ChebNetIIBase, ClassifierBase, GCNBase
+from gcn_ext.runtime.entry import entry
+from gcn_ext.runtime.mode import find_mode
 
 
 class GCN(GCNBase):
@@ -22,7 +26,12 @@ class GCN(GCNBase):
 
     @entry
     def forward(
-        self, graph: Any, feat: Tensor, eweight: Any = None, *, degree: Tensor | None = None
+        self,
+        graph: DGLGraph,
+        feat: Tensor,
+        eweight: Tensor | list[Tensor] | None = None,
+        *,
+        degree: Tensor | None = None,
     ) -> Tensor:
         """Logits per node.
 
@@ -57,11 +66,11 @@ class ChebNet(ChebNetBase):
     """`ChebConv` layers with ReLU and dropout between them."""
 
     @staticmethod
-    def _layer(a: int, b: int, K: int, activation: Any = None, **options: Any) -> ChebConv:
+    def _layer(a: int, b: int, K: int, activation: Activation = None, **options: Any) -> ChebConv:
         return ChebConv(a, b, K, activation, **options)
 
     @entry
-    def forward(self, graph: Any, feat: Tensor, eweight: Tensor | None = None) -> Tensor:
+    def forward(self, graph: DGLGraph, feat: Tensor, eweight: Tensor | None = None) -> Tensor:
         """Logits per node. See `ChebConv.forward`."""
         return self._run(feat, lambda _, conv, h: conv(graph, h, edge_weight=eweight))
 
@@ -72,7 +81,7 @@ class ChebNetII(ChebNetIIBase):
     _layer = ChebIIConv
 
     @entry
-    def forward(self, graph: Any, feat: Tensor, eweight: Tensor | None = None) -> Tensor:
+    def forward(self, graph: DGLGraph, feat: Tensor, eweight: Tensor | None = None) -> Tensor:
         """Logits per node. See `ChebConv.forward`."""
         return self.filter(graph, self._transform("feat", feat), edge_weight=eweight)
 
@@ -82,7 +91,7 @@ class GraphClassifier(ClassifierBase):
 
     _layer = GraphConv
 
-    def forward(self, graph: Any, feat: Tensor, eweight: Tensor | None = None) -> Tensor:
+    def forward(self, graph: DGLGraph, feat: Tensor, eweight: Tensor | None = None) -> Tensor:
         """Logits of shape [graphs, out], for a graph or a batch from `dgl.batch`.
 
         For `feat` of [N, B, in] they are [B, out], or on a batch, [B, graphs, out].
@@ -91,16 +100,18 @@ class GraphClassifier(ClassifierBase):
         x = _swapped(feat)
         return self._run(x, graph, eweight, *_read_batch(graph, x, eweight))
 
-    def _convolve(self, conv: nn.Module, x: Tensor, graph: Any, weight: Tensor | None) -> Tensor:
+    def _convolve(
+        self, conv: nn.Module, x: Tensor, graph: DGLGraph, weight: Tensor | None
+    ) -> Tensor:
         return _swapped(conv(graph, _swapped(x), edge_weight=weight))
 
-    def _sees_coarse_graph(self, conv: Any) -> None:
+    def _sees_coarse_graph(self, conv: AnyLayer) -> None:
         conv.set_allow_zero_in_degree(True)  # a component can shrink to one node
 
 
 def coarsen(
-    graph: Any, feat: Tensor, edge_weight: Tensor | None = None, *, pool: str = "max"
-) -> tuple[Any, Tensor, Tensor, Tensor]:
+    graph: DGLGraph, feat: Tensor, edge_weight: Tensor | None = None, *, pool: str = "max"
+) -> tuple[DGLGraph, Tensor, Tensor, Tensor]:
     """Roughly halve a graph, by merging the ends of the edges of a heavy-edge matching.
 
     Args:
@@ -118,7 +129,7 @@ def coarsen(
     coarse, idtype = coarsening.coarsen(given, feat, pool), getattr(graph, "idtype", torch.int64)
     smaller = dgl.graph(tuple(coarse.edge_index), num_nodes=len(coarse.x), idtype=idtype)
     owners = coarse.batch, coarse.batch[coarse.edge_index[0]]
-    count = size or given.num_graphs()
+    count = size or given.num_graphs(find_mode(feat.device))
     nodes, edges = (owner.bincount(minlength=count).to(idtype) for owner in owners)
     smaller.set_batch_num_nodes(nodes)
     smaller.set_batch_num_edges(edges)
@@ -126,8 +137,10 @@ def coarsen(
 
 
 @entry
-def _read_batch(graph: Any, x: Tensor, weight: Tensor | None) -> tuple[Snapshot, int | None]:
-    return read_graph(graph, weight, x, batched=True), batch_size(graph)
+def _read_batch(graph: DGLGraph, x: Tensor, weight: Tensor | None) -> tuple[Graph, int | None]:
+    """The graph, and the number of graphs in it, unless only a `batch` vector tells."""
+    mode = find_mode(x.device)
+    return with_batch(read_graph(graph, weight, x, mode), graph, mode), graph.batch_size
 
 
 def _swapped(x: Tensor) -> Tensor:

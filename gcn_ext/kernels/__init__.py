@@ -1,1 +1,1 @@
-"""The prepared graph operator: its product, its gradients and its cache."""
+"""Products on plain tensors. They know of no graph."""

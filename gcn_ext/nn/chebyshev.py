@@ -1,26 +1,28 @@
 """The Chebyshev layers, less the reading of a graph."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from gcn_ext import checks, modes
+from gcn_ext import checks
 from gcn_ext.core import filters, interpolation
-from gcn_ext.core.conventions import CONVENTIONS, LAPLACIANS
-from gcn_ext.core.operator import Operator
-from gcn_ext.core.spectrum import LambdaMax, is_two, read_lambda
-from gcn_ext.kernels import arrays, samples
-from gcn_ext.kernels.linear import contiguous_grad
+from gcn_ext.core.conventions import CHEBYSHEV, LAPLACIANS, Convention
+from gcn_ext.core.scatter import sum_dtype
+from gcn_ext.core.spectrum import default_lambda_is_two
+from gcn_ext.core.weights import contiguous_grad
+from gcn_ext.graph.graph import Graph
+from gcn_ext.kernels.dense.strides import in_memory_order
 from gcn_ext.nn.layer import Activation, Initializer, Layer
+from gcn_ext.operator.bound import BoundOperator
+from gcn_ext.operator.lambda_max import Lambda, LambdaMax, read_lambda
 
 
 class Chebyshev(Layer):
     """A layer whose filter is a Chebyshev series in the scaled Laplacian."""
 
-    _variants: Collection[str | None] = (None, *LAPLACIANS)
-    _takes_lambda = _walks = True
+    _variants = LAPLACIANS
+    _takes_lambda = _multi_hop = True
 
     def response(self, frequencies: Tensor | Sequence[float]) -> Tensor:
         """The filter's gain at eigenvalues of L, given as fractions of λ from 0 to 1.
@@ -33,22 +35,20 @@ class Chebyshev(Layer):
         checks.finite("frequencies", points)
         values = interpolation.chebyshev_values(2 * points - 1, len(coefficients))
         gains = torch.tensordot(values, coefficients.cpu().double(), 1)
-        return gains.to(arrays.wide(coefficients.dtype)).to(coefficients.device)
+        return gains.to(sum_dtype(coefficients.dtype)).to(coefficients.device)
 
     def _coefficients(self) -> Tensor:
         return torch.stack(list(self._weights_and_bias()[0])).mT
 
-    def _lambda(self, given: Any, convention: str, signed: bool) -> Any:
+    def _lambda(self, given: LambdaMax, rule: Convention, graph: Graph) -> Lambda:
         """λ as an operator takes it. Only a float is the same for all graphs of a batch."""
         value = read_lambda(self.lambda_max if given is None else given, samples=True)
         if value is not None:
             return value
-        return 2.0 if is_two(CONVENTIONS[convention], signed) else "default"
+        return 2.0 if default_lambda_is_two(rule, graph.signed) else "default"
 
 
 class ChebIIBase(Chebyshev):
-    _variants = LAPLACIANS
-
     def __init__(
         self, K: int, *, variant: str = "laplacian_sym", lambda_max: LambdaMax = None
     ) -> None:
@@ -69,20 +69,18 @@ class ChebIIBase(Chebyshev):
         torch.nn.init.ones_(self.weight)
 
     def _coefficients(self) -> Tensor:
-        return interpolation.interpolate(self.weight.relu().to(arrays.wide(self.weight.dtype)))
+        return interpolation.interpolate(self.weight.relu().to(sum_dtype(self.weight.dtype)))
 
-    def _filter(self, L: Operator, x: Tensor) -> Tensor:
-        checks.device("x", x, self.weight.device)
-        coefficients = self._coefficients().to(arrays.wide(x.dtype))
-        return self._outward(filters.polynomial(L, x, coefficients, filters.CHEBYSHEV), x)
+    def _filter(self, L: BoundOperator, x: Tensor) -> Tensor:
+        checks.device("x", x.device, self.weight.device)
+        coefficients = self._coefficients().to(sum_dtype(x.dtype))
+        return self._result(filters.polynomial(L, x, coefficients, CHEBYSHEV), x)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(K={len(self.weight)}{self._variant_repr()})"
 
 
 class TemporalBase(Chebyshev):
-    _variants = LAPLACIANS
-
     def __init__(
         self,
         in_channels: int,
@@ -145,14 +143,14 @@ class TemporalBase(Chebyshev):
         checks.fits(name, x, self.weight, self.in_channels)
         return x.contiguous().transpose(0, 2)
 
-    def _filter(self, L: Operator, x: Tensor) -> Tensor:
+    def _filter(self, L: BoundOperator, x: Tensor) -> Tensor:
         weights, bias = self._weights_and_bias()
-        out = filters.series(L, x, weights, len(weights), bias, filters.CHEBYSHEV)
+        out = filters.series(L, x, list(weights), len(weights), bias, CHEBYSHEV)
         activation = self.activation
         if activation is torch.relu:  # it saves its result, so the caller must get the copy below
             out, activation = out.relu(), None
-        if modes.eager():  # the permuted gradient is then copied once, not once per term
-            out = samples.in_order(out, [], contiguous_grad)
+        if L.mode.eager:  # the permuted gradient is then copied once, not once per term
+            out = in_memory_order(out, [], contiguous_grad)
         out = out.permute(1, 2, 3, 0).to(x.dtype, copy=True, memory_format=torch.contiguous_format)
         return out if activation is None else activation(out)
 

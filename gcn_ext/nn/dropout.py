@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from gcn_ext import checks, modes
-from gcn_ext.kernels import features
-from gcn_ext.kernels.call import entry
+from gcn_ext import checks
+from gcn_ext.graph import features
+from gcn_ext.runtime.entry import entry
+from gcn_ext.runtime.mode import find_mode
 
 
 class FeatureDropout(nn.Dropout):
@@ -22,7 +23,8 @@ class FeatureDropout(nn.Dropout):
             return _dense_dropout(x, self.p)
         options = {"size": x.shape, "device": x.device, "check_invariants": False}
         if not (x.is_coalesced() if x.is_sparse else x.layout == torch.sparse_csr):
-            modes.refuse_capture(x, "Dropout on these features", "Pass `x.to_sparse_csr()`.")
+            fix = "Pass `x.to_sparse_csr()`."
+            find_mode(x.device).refuse_capture("Dropout on these features", fix)
         if x.layout == torch.sparse_coo:
             x = x.coalesce()
             values = F.dropout(x.values(), self.p)
@@ -34,7 +36,8 @@ class FeatureDropout(nn.Dropout):
 
 @entry
 def _dense_dropout(x: Tensor, p: float) -> Tensor:
-    if p == 1 or not modes.eager() or (matrix := features.of_dense(x, 0.1)) is None:
+    graph = None if p == 1 else features.of_mostly_zeros(x, 0.1, find_mode(x.device))
+    if graph is None or graph.weight is None:
         return F.dropout(x, p)
     # The draws must not depend on `requires_grad`, which differs between a checkpoint's two runs.
     generator = torch.Generator("cpu").manual_seed(int(torch.randint(2**62, (), device="cpu")))
@@ -42,8 +45,8 @@ def _dense_dropout(x: Tensor, p: float) -> Tensor:
     def factors(count: int) -> Tensor:
         return x.new_empty(count).bernoulli_(1 - p, generator=generator).div_(1 - p)
 
-    places = (matrix.edges.dst.long() * x.size(1) + matrix.edges.src,)
-    drawn = factors(len(matrix.values))
+    columns, rows = graph.edges.tensors
+    places, drawn = (rows.long() * x.size(1) + columns,), factors(len(rows))
     if x.requires_grad:  # the zeros have a gradient too
         return x * factors(x.numel()).index_put_(places, drawn).view_as(x)
-    return x.new_zeros(x.numel()).index_put_(places, matrix.values * drawn).view_as(x)
+    return x.new_zeros(x.numel()).index_put_(places, graph.weight * drawn).view_as(x)

@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn.parameter import is_lazy
 
-from gcn_ext import checks, modes
-from gcn_ext.core.conventions import VARIANTS
-from gcn_ext.kernels.snapshot import PLAIN
+from gcn_ext import checks
+from gcn_ext.core.conventions import VARIANTS, Convention
+from gcn_ext.graph.graph import Graph
 from gcn_ext.nn import twins
+from gcn_ext.nn.drop_in import DropIn
+from gcn_ext.operator.variants import variant_rule
 
 Activation = Callable[[Tensor], Tensor] | None
 Initializer = Callable[[Tensor], object] | None
@@ -24,45 +26,32 @@ class Layer(torch.nn.Module):
     weight_initializer: Initializer = None
     bias_initializer: Initializer = None
 
-    _replaces: ClassVar[Any] = None  # the built-in that `convert` turns into this class
-    _extras: ClassVar[tuple[str, ...]] = ("variant",)  # the options that the built-in lacks
-    _variants: Collection[str | None] = (None, *VARIANTS)
+    _drop_in: ClassVar[DropIn | None] = None  # a layer that has no built-in has none
+    _variants: Collection[str] = VARIANTS
     _takes_lambda: ClassVar[bool] = False
-    _walks: ClassVar[bool] = False  # whether it takes several steps, and so needs a square graph
+    _multi_hop: ClassVar[bool] = False  # it propagates several times, so its graph must be square
     _stored_as: ClassVar[str | None] = None  # its adapter and layout, if it has a twin
+    _graph_argument: ClassVar[str]  # what `forward` calls the graph
 
     if TYPE_CHECKING:  # the built-ins that this is mixed with carry no types
 
         def __getattr__(self, name: str) -> Any: ...
 
-    @classmethod
-    def _could_differ(cls, layer: Any) -> str | None:
-        """Why `layer` could answer differently as ours and as the built-in."""
-        return None
+    def _after_convert(self) -> None:
+        """Finish the work of `convert`, which has given a built-in layer this class."""
 
-    @classmethod
-    def _cannot_gain(cls, layer: Any) -> str | None:
-        """Why the built-in `layer` would be no faster as ours."""
-        return None
-
-    def _adopt(self) -> None:
-        """Finish turning a built-in instance into one of this class."""
-        for name in self._extras:
-            if not hasattr(self, name):
-                setattr(self, name, None)
-
-    def _abandon(self) -> None:
-        """Become the built-in."""
-        for name in self._extras:
-            self.__dict__.pop(name, None)
-        self.__class__ = self._replaces
+    def _after_revert(self) -> None:
+        """Finish the work of `revert`, which has given this layer its built-in's class."""
 
     def _contradictions(self, variant: str) -> Mapping[str, object]:
         """The built-in options of this layer that contradict `variant`."""
         return {}
 
+    def _check_variant(self, variant: str | None) -> None:
+        checks.choice("variant", variant, (*[None] * bool(self._drop_in), *self._variants))
+
     def _set_variant(self, variant: str | None) -> None:
-        checks.choice("variant", variant, self._variants)
+        self._check_variant(variant)
         if variant is not None and (found := self._contradictions(variant)):
             listed = " and ".join(f"`{name}={value!r}`" for name, value in found.items())
             raise ValueError(
@@ -70,12 +59,21 @@ class Layer(torch.nn.Module):
             )
         self.variant = variant
 
-    def _variant_or(self, convention: str) -> str:
-        if (variant := self.variant) is None:
-            return convention
-        if variant not in self._variants and not (variant in VARIANTS and not self._takes_lambda):
-            checks.choice("variant", variant, self._variants)
-        return variant
+    def _rule(self, graph: Graph, degree: Tensor | None = None) -> Convention:
+        """How this layer normalises `graph`: by its variant, or else as its built-in does."""
+        if self._multi_hop:
+            checks.square(
+                self._graph_argument, graph.edges.kind, "A layer that walks several steps"
+            )
+        if (variant := self.variant) is None and self._drop_in is not None:
+            if degree is not None:
+                raise ValueError(
+                    "`degree` needs a `variant`. Construct the layer with `variant='sym'`."
+                )
+            return self._drop_in.convention(self, graph)
+        if variant not in self._variants:  # it may have been assigned since the constructor
+            self._check_variant(variant)
+        return variant_rule(str(variant), graph, degree)
 
     def _variant_repr(self) -> str:
         return "" if self.variant is None else f", variant={self.variant!r}"
@@ -109,17 +107,19 @@ class Layer(torch.nn.Module):
         if self.bias_initializer is not None and bias is not None and with_bias:
             self.bias_initializer(bias)
 
-    def _inward(self, x: Any, name: str = "x") -> Tensor:
+    def _read_features(self, x: object, name: str = "x") -> Tensor:
         """The caller's features, checked, as [..., N, F]."""
         raise NotImplementedError
 
-    def _outward(self, out: Tensor, x: Tensor, activation: Activation = None) -> Tensor:
+    def _result(self, out: Tensor, x: Tensor, activation: Activation = None) -> Tensor:
         """A filter's result in the caller's order of dimensions and the dtype of `x`, activated."""
         raise NotImplementedError
 
-    def _caller(self, module: Any, x: Tensor) -> Callable[[Tensor], Tensor]:
+    def _as_function(
+        self, module: Callable[[Tensor], Tensor], x: Tensor
+    ) -> Callable[[Tensor], Tensor]:
         """`module`, as a function of features that are [..., N, F]."""
-        return lambda h: self._inward(module(self._outward(h, x)))
+        return lambda h: self._read_features(module(self._result(h, x)))
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
@@ -138,11 +138,3 @@ class Layer(torch.nn.Module):
             f"torch.jit.script cannot compile gcn_ext's {type(self).__name__}. Call "
             "`gcn_ext.revert(model)` first, or use `torch.export.export` in its place."
         )
-
-
-def plain_weight(module: Any, types: tuple[type, ...]) -> Tensor | None:
-    """The weight of `module`, if it is a stock linear layer that does nothing else."""
-    if type(module) not in types or modes.hooked(module):
-        return None
-    weight = modes.member(module, "weight")
-    return weight if type(weight) in PLAIN else None

@@ -5,13 +5,17 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from gcn_ext import checks, modes
-from gcn_ext.core.coarsening import POOLS, coarsen, pool
-from gcn_ext.core.graph import Graph
-from gcn_ext.kernels.linear import linear
-from gcn_ext.kernels.snapshot import Snapshot
+from gcn_ext import checks
+from gcn_ext.core.coarsening import POOLS, pool
+from gcn_ext.graph.graph import Graph
+from gcn_ext.graph.validation import graph_count
+from gcn_ext.nn.coarsening import coarsen
+from gcn_ext.nn.drop_in import AnyLayer
 from gcn_ext.nn.dropout import FeatureDropout
-from gcn_ext.nn.layer import Layer, plain_weight
+from gcn_ext.nn.layer import Layer
+from gcn_ext.nn.modules import plain_linear
+from gcn_ext.operator.bound import linear
+from gcn_ext.runtime.mode import find_mode, outside_compiler
 
 _PYG_OPTIONS = "act", "act_first", "act_kwargs", "norm", "norm_kwargs", "jk"
 
@@ -158,14 +162,14 @@ class ChebNetIIBase(_Model):
     def _transform(self, name: str, x: Tensor) -> Tensor:
         """All that comes before the filter."""
         checks.features(name, x)
-        lin: Any
+        mode = find_mode(x.device)
         for i, lin in enumerate(self.lins):
             x = self.dropout(x.relu()) if i else self.input_dropout(x)
-            if (weight := plain_weight(lin, (nn.Linear,))) is None:
+            if (found := plain_linear(lin, (nn.Linear,))) is None:
                 x = lin(x)
             else:
-                checks.fits(name, x, weight, weight.size(1))
-                x = linear(x, weight, lin.bias).to(x.dtype)
+                checks.fits(name, x, found[0], found[0].size(1))
+                x = linear(x, *found, mode).to(x.dtype)
         return self.filter_dropout(x)
 
 
@@ -217,28 +221,34 @@ class ClassifierBase(_Stack):
         """Class probabilities, from the arguments of `forward`."""
         return self(*args, **kwargs).softmax(-1)
 
-    def _convolve(self, conv: nn.Module, x: Tensor, graph: Any, weight: Tensor | None) -> Tensor:
+    def _convolve(self, conv: nn.Module, x: Tensor, graph: object, weight: Tensor | None) -> Tensor:
         raise NotImplementedError
 
-    def _sees_coarse_graph(self, conv: Any) -> None:
+    def _sees_coarse_graph(self, conv: AnyLayer) -> None:
         """Called once for each layer that comes after a coarsening."""
 
-    def _run(self, x: Tensor, graph: Any, weight: Any, given: Snapshot, size: int | None) -> Tensor:
-        """The logits of `size` graphs. `given` is the reading of `graph` and `weight`."""
-        checks.whole(given.edges.local, "`GraphClassifier`")
-        if size is None:
-            size = (
-                1
-                if given.batch is None
-                else modes.outside_compiler(checks.graph_count)(given.batch)
-            )
-        samples, several = x.shape[:-2], given.batch is not None
+    def _run(
+        self, x: Tensor, given: object, weight: Tensor | None, graph: Graph, size: int | None
+    ) -> Tensor:
+        """The logits of `size` graphs. `graph` was read from the caller's `given` and `weight`."""
+        graph.edges.require_whole("`GraphClassifier`")
+        size = outside_compiler(_count_graphs)(graph) if size is None else size
+        samples, is_batch = x.shape[:-2], graph.batch is not None
         for i, conv in enumerate(self.convs):
             for _ in range(self._coarsen_before.count(i)):
-                coarse = coarsen(given, x, "max", size)
+                coarse = coarsen(graph, x, "max", size)
                 size, x, weight = size * x.shape[:-2].numel(), coarse.x, None
-                graph = modes.outside_compiler(Graph)(*coarse[1:3], batch=coarse.batch)
-                given = modes.outside_compiler(graph._now)()
-            x = self.dropout(self._convolve(conv, x, graph, weight).relu())
-        out = self.lin(pool(x, given.owners(), size, self.readout))
-        return out.reshape(*samples, *[-1] * several, out.size(-1)) if samples else out
+                given, graph = outside_compiler(_coarse_graph)(*coarse[1:4])
+            x = self.dropout(self._convolve(conv, x, given, weight).relu())
+        out = self.lin(pool(x, graph.graph_ids(), size, self.readout))
+        return out.reshape(*samples, *[-1] * is_batch, out.size(-1)) if samples else out
+
+
+def _count_graphs(graph: Graph) -> int:
+    return 1 if graph.batch is None else graph_count(graph.batch, find_mode(graph.edges.device))
+
+
+def _coarse_graph(edge_index: Tensor, weight: Tensor, batch: Tensor) -> tuple[Graph, Graph]:
+    """A graph for the layers, and the same with its weights read for the next coarsening."""
+    graph = Graph(edge_index, weight, batch=batch)
+    return graph, graph.current(find_mode(batch.device))

@@ -3,17 +3,20 @@
 import inspect
 import math
 from numbers import Real
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
 from gcn_ext import checks
+from gcn_ext.core.protocols import Scalar
+from gcn_ext.nn.drop_in import DropIn
 from gcn_ext.nn.layer import Layer
+from gcn_ext.operator.bound import BoundOperator
 
 _LEAST = {"K": 0, "k": 0, "num_stacks": 1, "num_layers": 1}
 
 
-def number(value: Any) -> Any:
+def number(value: Scalar) -> Scalar:
     """An option such as `alpha` as a float, unless it has been made a tensor."""
     return value if isinstance(value, Tensor) else float(value)
 
@@ -21,8 +24,10 @@ def number(value: Any) -> Any:
 class Relative(Layer):
     """A drop-in whose constructor is its built-in's, with the keyword `variant`."""
 
+    _drop_in: ClassVar[DropIn]
+
     def __init__(self, *args: Any, variant: str | None = None, **kwargs: Any) -> None:
-        given = inspect.signature(self._replaces.__init__).bind(self, *args, **kwargs)
+        given = inspect.signature(self._drop_in.builtin.__init__).bind(self, *args, **kwargs)
         given.apply_defaults()
         _check(given.arguments)
         super().__init__(*args, **kwargs)
@@ -30,26 +35,22 @@ class Relative(Layer):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "_replaces" not in vars(cls):
+        if "_drop_in" not in vars(cls):
             return
 
-        def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
+        def __init__(self: Any, *args: object, **kwargs: object) -> None:
             super(cls, self).__init__(*args, **kwargs)
 
         # Tools such as PyG's resolvers read the names of a constructor's arguments.
-        theirs = list(inspect.signature(cls._replaces.__init__).parameters.values())
+        theirs = list(inspect.signature(cls._drop_in.builtin.__init__).parameters.values())
         ours = inspect.signature(Relative.__init__).parameters["variant"]
         ordered = sorted([*theirs, ours], key=lambda parameter: parameter.kind)
         __init__.__signature__ = inspect.Signature(ordered)  # type: ignore[attr-defined]
         cls.__init__ = __init__  # type: ignore[method-assign]
 
-    @staticmethod
-    def _keeps_features(cached: bool) -> str | None:
-        return "`cached=True` keeps propagated features, which ours does not" if cached else None
-
-    def _initial(self, name: str, x_0: Any, M: Any, weight: Tensor) -> Tensor:
+    def _initial(self, name: str, x_0: Tensor, M: BoundOperator, weight: Tensor) -> Tensor:
         """GCNII's initial features, for the nodes that `M` gives rows for."""
-        x_0, rows = self._inward(x_0, name).to_dense(), M.shape[-2]
+        x_0, rows = self._read_features(x_0, name).to_dense(), M.graph.edges.num_dst
         checks.fits(name, x_0, weight, len(weight))
         if x_0.size(-2) > rows:
             return x_0.narrow(-2, 0, rows)

@@ -5,12 +5,12 @@ compare those strings with their own, so their spelling must stay as it is.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from gcn_ext import modes
+from gcn_ext.nn.drop_in import AnyLayer
+from gcn_ext.runtime.mode import find_mode
 
 # For each layout that differs from its twin's, a key of its own and the twin's for the same weight.
 _KEYS = {
@@ -25,7 +25,7 @@ _ACTIVATIONS = {name.lower(): getattr(nn, name) for name in _NAMES.split()}
 _SETTINGS = "negative_slope", "alpha", "approximate", "beta", "threshold"
 
 
-def record(layer: Any) -> dict[str, str]:
+def record(layer: AnyLayer) -> dict[str, str]:
     """The adapter and the options of `layer`, in one spelling. An unknown value is left out."""
     is_graph_conv = layer._stored_as == "dgl gcn"
     activation = layer._activation if is_graph_conv else getattr(layer, "activation", None)
@@ -38,7 +38,7 @@ def record(layer: Any) -> dict[str, str]:
     return {name: value for name, value in found.items() if value}
 
 
-def _spell_activation(value: Any) -> str | None:
+def _spell_activation(value: object) -> str | None:
     if not value or type(value) is nn.Identity:
         return "None"
     name = getattr(value, "__name__", "")
@@ -51,21 +51,21 @@ def _spell_activation(value: Any) -> str | None:
     return f"torch.nn.{type(value).__name__}({', '.join(listed)})"
 
 
-def _spell_lambda(value: Any, variant: str | None) -> str | None:
+def _spell_lambda(value: object, variant: str | None) -> str | None:
     if isinstance(value, nn.Parameter):  # its value is among the checkpoint's tensors
         return "torch.nn.Parameter(...)"
     if value is None and variant in ("laplacian_sym", "laplacian_rw"):
         value = 2
     if value is None or isinstance(value, str):
         return repr(value)
-    if isinstance(value, Tensor) and not modes.readable(value):
+    if isinstance(value, Tensor) and not find_mode(value.device).readable:
         return None
     rounded = torch.as_tensor(value, dtype=torch.float32, device="cpu")
     numbers = [f"{number:g}" for number in rounded.flatten().tolist()]
     return numbers[0] if len(set(numbers)) == 1 else f"[{', '.join(numbers)}]"
 
 
-def accept(layer: Any, state: dict[str, Any], prefix: str, saved: dict[str, Any]) -> None:
+def accept(layer: AnyLayer, state: dict[str, Tensor], prefix: str, saved: dict[str, str]) -> None:
     """If `state` holds the twin of `layer`, refuse it or translate it. `saved` is its metadata."""
     if not _is_twins(layer, state, prefix, saved.get("gcn_ext")):
         return
@@ -96,7 +96,7 @@ def accept(layer: Any, state: dict[str, Any], prefix: str, saved: dict[str, Any]
     raise RuntimeError(f"Cannot load {label}: the other framework's checkpoint {problem}")
 
 
-def _is_twins(layer: Any, state: dict[str, Any], prefix: str, adapter: str | None) -> bool:
+def _is_twins(layer: AnyLayer, state: dict[str, Tensor], prefix: str, adapter: str | None) -> bool:
     if adapter is not None:
         has_entries = any(key.startswith(prefix) for key in state)
         return has_entries and not layer._stored_as.startswith(adapter)
@@ -107,11 +107,11 @@ def _is_twins(layer: Any, state: dict[str, Any], prefix: str, adapter: str | Non
     return prefix + other in state and prefix + own not in state and not is_subclass_member
 
 
-def _translate(layer: Any, state: dict[str, Any], prefix: str) -> None:
+def _translate(layer: AnyLayer, state: dict[str, Tensor], prefix: str) -> None:
     """Rewrite the twin's entries under `prefix` as this layer's. Any other is left for torch."""
     form = layer._stored_as
 
-    def move(old: str, new: str, change: Callable[[Any], Any] = lambda value: value) -> None:
+    def move(old: str, new: str, change: Callable[[Tensor], Tensor] = lambda value: value) -> None:
         if prefix + old in state and prefix + new not in state:
             state[prefix + new] = change(state.pop(prefix + old))
 
@@ -130,7 +130,7 @@ def _translate(layer: Any, state: dict[str, Any], prefix: str) -> None:
             state[f"{prefix}lins.{k}.weight"] = part.contiguous()
     elif form == "dgl cheb" and prefix + "lins.0.weight" in state:
         move("bias", "linear.bias")
-        parts: list[Any] = []
+        parts: list[Tensor] = []
         while (key := f"{prefix}lins.{len(parts)}.weight") in state:
             parts.append(state.pop(key))
         state[prefix + "linear.weight"] = torch.cat(parts, 1)

@@ -1,54 +1,58 @@
-"""What the PyG layers share: fused propagation, unless someone has a hand in message passing."""
+"""What the PyG layers share."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
-from torch.nn.parameter import is_lazy
-from torch_geometric.nn import Linear, MessagePassing, SumAggregation
+from torch_geometric.nn import Linear, MessagePassing
 from torch_geometric.typing import OptTensor
 from torch_geometric.utils import spmm
 
-from gcn_ext import checks, modes
+from gcn_ext import checks
 from gcn_ext.core.conventions import VARIANTS
-from gcn_ext.core.operator import Operator
-from gcn_ext.kernels import csr
-from gcn_ext.kernels.backend import Backend
-from gcn_ext.kernels.snapshot import Snapshot
-from gcn_ext.modes import member
-from gcn_ext.nn.layer import Activation, Layer, plain_weight
-from gcn_ext.pyg.graph import read_graph
-from gcn_ext.pyg.messages import Messages
+from gcn_ext.core.protocols import Weight
+from gcn_ext.graph.graph import Graph
+from gcn_ext.kernels.sparse import csr
+from gcn_ext.kernels.sparse.backend import Backend
+from gcn_ext.nn.drop_in import AnyLayer
+from gcn_ext.nn.layer import Activation, Layer
+from gcn_ext.nn.modules import plain_linear
+from gcn_ext.operator.assemble import Recipe
+from gcn_ext.operator.bound import BoundOperator
+from gcn_ext.pyg import hooks
+from gcn_ext.pyg.conventions import is_lazy_linear, sums
+from gcn_ext.pyg.graph import Adjacency, Pair, read_graph
+from gcn_ext.pyg.messages import through_propagate
+from gcn_ext.runtime.mode import Mode, find_mode
 
 _LINEAR = (Linear, torch.nn.Linear)
-_AGGREGATE, _UPDATE = MessagePassing.aggregate, MessagePassing.update
-_PROPAGATE = MessagePassing.propagate
 _FUSED = ("add", "sum", "mean", "min", "max")
 
 
-class Passing(Layer, MessagePassing):
+class PyGLayer(Layer, MessagePassing):
     """The part of a layer that deals with `MessagePassing`."""
 
+    _graph_argument = "edge_index"
     _weight_argument: ClassVar[str] = "edge_weight"  # what `message` calls the matrix's entries
-    _stock_message: ClassVar[Any]
-    normalize, improved = True, False  # for a layer whose built-in lacks the option
-    _bypassed: ClassVar[int | None] = None  # from which of its `lins` the built-in skips hooks
+    _stock_message: ClassVar[object]  # the `message` that a fused product stands for
 
     # PyG generates a `propagate` for each class, for TorchScript. A subclass then takes its
     # parent's generated one for the general one, and explainers' masks are silently ignored.
     propagate = _orig_propagate = _jinja_propagate = MessagePassing.propagate
 
-    def __init_subclass__(cls, **kwargs: Any) -> None:
+    def __init_subclass__(cls, **kwargs: object) -> None:
         super().__init_subclass__(**kwargs)
-        if "_replaces" in vars(cls):
-            cls._stock_message = cls._replaces.message
+        if (record := vars(cls).get("_drop_in")) is not None:
+            cls._stock_message = record.builtin.message
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         pass
 
     def message_and_aggregate(self, adj_t: Tensor, x: Tensor) -> Tensor:
-        return spmm(adj_t, x, reduce="sum" if _sums(self) else self.aggr)
+        return spmm(adj_t, x, reduce="sum" if sums(self) else self.aggr)
+
+    _stock_message_and_aggregate = message_and_aggregate
 
     # PyG reads this signature, and PyG 2.6 crashes on both `Any` and `Tensor | None`.
     def explain_message(
@@ -58,39 +62,22 @@ class Passing(Layer, MessagePassing):
             return super().explain_message(inputs, dim_size)
         return (inputs.movedim(self.node_dim, -1) * entry_mask).movedim(-1, self.node_dim)
 
-    @classmethod
-    def _could_differ(cls, layer: Any) -> str | None:
-        skipped = [] if cls._bypassed is None else layer.lins[cls._bypassed :]
-        if any(modes.hooked(lin, globally=False) and not _is_lazy(lin) for lin in skipped):
-            return "hooks on its later `lins`, which the built-in skips, could answer differently"
-        return None
-
-    @classmethod
-    def _cannot_gain(cls, layer: Any) -> str | None:
-        if not _sums(layer):
-            return f"`aggr={layer.aggr!r}` runs edge by edge, so it has nothing to gain"
-        if layer.decomposed_layers > 1:
-            return "`decomposed_layers` runs edge by edge, so it has nothing to gain"
-        return None
-
-    def _adopt(self) -> None:
-        super()._adopt()
+    def _after_convert(self) -> None:
         for name in [name for name in vars(self) if name.startswith("_cached_")]:
             setattr(self, name, None)
         _rebind(self)
 
-    def _abandon(self) -> None:
+    def _after_revert(self) -> None:
         self.__dict__.pop("_loops_chosen", None)
         if getattr(self, "cached", False):
             self.cached = False
-        super()._abandon()
         _inspect(self)
 
     def _contradictions(self, variant: str) -> Mapping[str, object]:
         rule, found = VARIANTS[variant], dict[str, object]()
-        if not _sums(self):
+        if not sums(self):
             found["aggr"] = self.aggr
-        if not self.normalize and rule.dst_power:
+        if not getattr(self, "normalize", True) and rule.dst_power:
             found["normalize"] = False
         if self._chose_loops() and bool(self.add_self_loops) != bool(rule.fill):
             found["add_self_loops"] = self.add_self_loops
@@ -100,8 +87,8 @@ class Passing(Layer, MessagePassing):
         """Whether the caller set `add_self_loops` to other than its default."""
         return not getattr(self, "add_self_loops", True)
 
-    def _inward(self, x: Any, name: str = "x") -> Tensor:
-        checks.features(name, x)
+    def _read_features(self, x: object, name: str = "x") -> Tensor:
+        x = checks.features(name, x)
         dim, count = self.node_dim, x.ndim
         if dim == -2:
             return x
@@ -111,141 +98,71 @@ class Passing(Layer, MessagePassing):
             )
         return x if count == 2 else x.movedim(dim, -2)
 
-    def _sources(self, x: Any) -> tuple[Tensor, Any]:
-        """`_inward` of features or of a pair's sources, and the `pair` that `read_graph` takes."""
+    def _read_sources(self, x: object) -> tuple[Tensor, Pair]:
+        """The features, or those of a pair's sources, and the `pair` that `read_graph` takes."""
         if not isinstance(x, (tuple, list)) or len(x) != 2:
-            return self._inward(x), None
+            return self._read_features(x), None
         x, x_dst = x if self.flow == "source_to_target" else x[::-1]
-        return self._inward(x), (None if x_dst is None else self._inward(x_dst).size(-2),)
+        return self._read_features(x), (
+            None if x_dst is None else self._read_features(x_dst).size(-2),
+        )
 
-    def _outward(self, out: Tensor, x: Tensor, activation: Activation = None) -> Tensor:
+    def _result(self, out: Tensor, x: Tensor, activation: Activation = None) -> Tensor:
         if out.dtype != x.dtype:
             out = out.to(x.dtype)
         if out.ndim > 2:
             out = out.movedim(-2, self.node_dim).contiguous()
         return out if activation is None else activation(out)
 
-    def _weights(self, lins: Sequence[Any], x: Tensor, biased: bool = False) -> list[Any]:
+    def _weights(self, lins: Sequence[AnyLayer], x: Tensor, biased: bool = False) -> list[Weight]:
         """The weights of `lins`, or if using those would differ from calling them, functions."""
-        weights: list[Any] = []
+        weights: list[Weight] = []
         for lin in lins:
-            weights.append(weight := plain_weight(lin, _LINEAR))
-            if weight is None or not (biased or member(lin, "bias") is None):
+            if (found := plain_linear(lin, _LINEAR)) is None or not (biased or found[1] is None):
                 break
+            if not weights:
+                checks.fits("x", x, found[0], found[0].shape[1])
+            weights.append(found[0])
         else:
-            checks.fits("x", x, weights[0], weights[0].shape[1])
             return weights
-        if not (lazy := [lin for lin in lins if _is_lazy(lin)]):
-            return [self._caller(lin, x) for lin in lins]
+        if not (lazy := [lin for lin in lins if is_lazy_linear(lin)]):
+            return [self._as_function(lin, x) for lin in lins]
         for lin in lazy:
             lin.initialize_parameters(lin, (x,))
         self._initialise(with_bias=False)
         return self._weights(lins, x, biased)
 
-    def _convention(self, graph: Snapshot, origin: str) -> str:
-        """The row of the table that PyG's `gcn_norm` amounts to, with this layer's options."""
-        if not self.normalize:
-            return "unnormalised"
-        square = graph.edges.kind == "square"
-        if not getattr(self, "add_self_loops", False):
-            return "pyg no loops" if square else "in and out degrees"
-        if not square:
-            raise ValueError(
-                "This graph joins two different sets of nodes, so it can have no self-loops. "
-                "Construct the layer with `add_self_loops=False`."
-            )
-        return "pyg " + origin + (" improved" if self.improved else "")
-
     def _operator(
-        self, x: Tensor, graph: Any, weight: Any, degree: Any = None, pair: Any = None
-    ) -> Operator:
-        """This layer's M, on the caller's graph over `x`."""
-        graph, origin = read_graph(graph, weight, x, None, self.flow != "source_to_target", pair)
-        if degree is not None:
-            degree = checks.vector("degree", degree, x.size(-2), "input node", x.device)
-        convention = (
-            self._convention(graph, origin) if self.variant is None else self._variant_or("")
-        )
-        return self._routed(x, graph, origin, convention, degree)
-
-    def _routed(
         self,
         x: Tensor,
-        graph: Snapshot,
-        origin: str,
-        convention: str,
-        degree: Any,
-        lambda_max: Any = None,
-    ) -> Operator:
-        if self._walks:
-            checks.square("edge_index", graph.edges.kind, "A layer that walks several steps")
-        if (watched := self._watched(origin)) is None:
-            return Operator(graph, convention, x.dtype, degree, lambda_max, self._backend)
-        if watched == "matrix" and not self.fuse:  # it was made as a built-in that had none
+        given: Adjacency,
+        weight: Tensor | None,
+        degree: Tensor | None = None,
+        pair: Pair = None,
+    ) -> BoundOperator:
+        """This layer's M, on the caller's graph over `x`."""
+        mode = find_mode(x.device)
+        graph = read_graph(given, weight, x, mode, self.flow != "source_to_target", pair)
+        if degree is not None:
+            degree = checks.vector("degree", degree, x.size(-2), "input node", x.device)
+        return self._bind(graph, Recipe(self._rule(graph, degree), degree), x.dtype, mode)
+
+    def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:
+        if (observed := hooks.observed(self, graph.origin != "edge_index")) is None:
+            return BoundOperator(graph, recipe, dtype, mode, self._backend)
+        if observed == "matrix" and not self.fuse:  # its built-in had no `message_and_aggregate`
             _inspect(self)
-        operator = Messages(graph.listed(), convention, x.dtype, degree, lambda_max)
-        return operator.through(self, watched == "matrix")
+        M = BoundOperator(graph.listed(mode), recipe, dtype, mode)
+        return through_propagate(M, self, observed == "matrix")
 
-    def _backend(self, x: Tensor) -> Backend:
+    def _backend(self, device: torch.device) -> Backend:
         return csr.backend(self.message_and_aggregate)
-
-    def _watched(self, origin: str) -> str | None:
-        """What someone has to see or change: each edge's "messages", the "matrix", or nothing."""
-        cls, own, aggregation = type(self), self.__dict__, member(self, "aggr_module")
-        fuses = origin != "edge_index" and self.fuse and not self.explain  # as the built-in would
-        try:
-            on_matrix = (
-                self._message_and_aggregate_forward_pre_hooks
-                or self._message_and_aggregate_forward_hooks
-                or cls.message_and_aggregate is not Passing.message_and_aggregate
-                or (fuses and "message_and_aggregate" in own)
-            )
-            if not (on_matrix and fuses) and (
-                self.explain
-                or self.decomposed_layers > 1
-                or self._propagate_forward_pre_hooks
-                or self._propagate_forward_hooks
-                or self._message_forward_pre_hooks
-                or self._message_forward_hooks
-                or self._aggregate_forward_pre_hooks
-                or self._aggregate_forward_hooks
-                or cls.message is not cls._stock_message
-                or cls.aggregate is not _AGGREGATE
-                or cls.update is not _UPDATE
-                or cls.propagate is not _PROPAGATE
-                or "message" in own
-                or "aggregate" in own
-                or "update" in own
-                or ("propagate" in own and not _is_stock(self.propagate))
-                or type(aggregation) is not SumAggregation
-                or modes.hooked(aggregation)
-                or "reduce" in aggregation.__dict__
-            ):
-                return "messages"
-        except AttributeError:  # this PyG keeps its hooks elsewhere, so there may be some
-            return "matrix" if fuses else "messages"
-        return "matrix" if on_matrix and self.flow == "source_to_target" else None
 
     def __repr__(self) -> str:
         return (super().__repr__()[:-1] + self._variant_repr() + ")").replace("(, ", "(")
 
 
-def _sums(layer: Any) -> bool:
-    return type(layer.aggr_module) is SumAggregation
-
-
-def _is_lazy(lin: Any) -> bool:
-    return type(lin) is Linear and lin.in_channels <= 0 and is_lazy(lin.weight)
-
-
-def _is_stock(propagate: Any) -> bool:
-    """Whether it is PyG's own, which PyG binds to a layer whenever explaining starts or stops."""
-    function = getattr(propagate, "__func__", None)
-    generated = getattr(function, "__module__", "").endswith("_propagate")
-    return function is MessagePassing.propagate or generated
-
-
-def _rebind(layer: Any) -> None:
+def _rebind(layer: AnyLayer) -> None:
     """Let PyG redo, for the class that `layer` has now, what its two setters do."""
     own = layer.__dict__.pop("propagate", None)
     explain, parts = layer.explain, layer.decomposed_layers
@@ -253,11 +170,11 @@ def _rebind(layer: Any) -> None:
     layer.decomposed_layers, layer.explain = parts, explain
     if not explain and parts == 1:
         layer.__dict__.pop("propagate", None)
-    if own is not None and not _is_stock(own):
+    if own is not None and not hooks.is_stock_propagate(own):
         layer.propagate = own
 
 
-def _inspect(layer: Any) -> None:
+def _inspect(layer: AnyLayer) -> None:
     """Let PyG read the signatures of the class that `layer` has now."""
     blank = object.__new__(type(layer))
     MessagePassing.__init__(blank)

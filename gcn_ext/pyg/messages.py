@@ -1,72 +1,77 @@
-"""An operator whose products go through PyG's own `propagate`, for whoever has a hand in that."""
+"""The route through PyG's own `propagate`, for hooks, explainers and a subclass's own methods."""
 
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch_geometric.nn import SumAggregation
 
 from gcn_ext import checks
-from gcn_ext.core.conventions import CONVENTIONS
-from gcn_ext.core.operator import Operator
-from gcn_ext.kernels import arrays
-from gcn_ext.kernels.matrix import Matrix
+from gcn_ext.core.normalise import edge_values
+from gcn_ext.core.scatter import column
+from gcn_ext.nn.drop_in import AnyLayer
+from gcn_ext.operator.bound import BoundOperator
+from gcn_ext.operator.matrix import Matrix
+from gcn_ext.pyg.conventions import sums
 
 
-class Messages(Operator):
-    """It shows the built-in's edges: those between two nodes, then a loop on each node."""
+def through_propagate(M: BoundOperator, layer: AnyLayer, as_matrix: bool) -> BoundOperator:
+    """`M`, whose graph is a list, with its products sent through `layer.propagate`.
 
-    commutes = False
+    That sees the built-in's edges: those between two nodes, and then a loop on each node.
+    """
+    whole = M.prepared()
+    matrix, places = whole.without_loops()
+    diagonal, arguments = None if matrix.factors.diagonal is None else matrix.diagonal(), {}
+    if layer.explain and (mask := layer._edge_mask) is not None:
+        edges = whole.edges
+        edges.require_whole("An explainer")
+        mask = checks.vector("edge_mask", mask, edges.size, "edge", edges.device)
+        mask = mask.sigmoid() if layer._apply_sigmoid else mask
+        if places is not None and diagonal is not None:
+            diagonal, mask = diagonal - _masked_out_of_diagonal(M, mask), mask[places]
+        loops = mask.new_ones(0 if diagonal is None else edges.num_dst)
+        arguments["entry_mask"] = torch.cat([mask, loops])
+    matrix = Matrix(matrix.edges, M.dtype, matrix.factors._replace(diagonal=diagonal))
+    M = M.replace(matrix, False, M.mode)
+    M.observer, M.commutes = _Propagate(layer, as_matrix, arguments).multiply, False
+    return M
 
-    def through(self, layer: Any, as_matrix: bool) -> "Messages":
-        """Send products through `layer`, edge by edge or as a sparse matrix."""
-        matrix = self._matrix(self._dtype).tensors()
-        listed, places = matrix.listed()
-        arguments = {}
-        if layer.explain and (mask := layer._edge_mask) is not None:
-            checks.whole(self.graph.edges.local, "An explainer")
-            ids = matrix.edges.src
-            mask = checks.vector("edge_mask", mask, len(ids), "edge", ids.device)
-            mask = mask.sigmoid() if layer._apply_sigmoid else mask
-            if places is not None:
-                listed.diagonal = listed.diagonal - self._lost(matrix, mask)
-                mask = mask.index_select(0, places)
-            loops = 0 if listed.diagonal is None else listed.edges.num_dst
-            arguments["entry_mask"] = torch.cat([mask, mask.new_ones(loops)])
-        self._fixed, self._call = listed, (layer, as_matrix, arguments)
-        return self
 
-    def _lost(self, matrix: Matrix, mask: Tensor) -> Any:
-        """What the mask takes from the diagonal, with which the caller's loops share an entry."""
-        edges, loops = matrix.edges, CONVENTIONS[self._recipe[0]].loops
-        if loops == "drop":
-            return 0.0
-        weight = edges.ones(matrix.dtype) if self.graph.weight is None else self.graph.weight
-        shares = matrix.scaled(weight.to(matrix.dtype) * edges.self_loops(weight, loops == "last"))
-        return edges.total("in", shares * arrays.column(1 - mask, shares))
+def _masked_out_of_diagonal(M: BoundOperator, mask: Tensor) -> Tensor | float:
+    """What the mask takes from the diagonal, in which the caller's self-loops have a share."""
+    matrix, loops = M.prepared(), M.recipe.rule.loops
+    if loops == "drop":
+        return 0.0
+    edges = matrix.edges.as_list()
+    weight = edges.ones(M.dtype) if M.graph.weight is None else M.graph.weight.to(M.dtype)
+    weight = weight * edges.is_loop(weight, last=loops == "last")
+    shares = edge_values(edges, matrix.factors._replace(values=weight), M.dtype)
+    return edges.sum_over("in", shares * column(1 - mask, shares))
 
-    def _copy(self) -> "Messages":
-        other: Any = super()._copy()
-        other._call = self._call
-        return other
 
-    def _product(self, x: Tensor) -> Tensor:
-        matrix, x = self._matrix(x.dtype), self.graph.edges.spread(x, watched=True)
-        entries = matrix.entries(matrix.diagonal is not None)
-        if entries.ndim == 1:
-            return self._propagate(matrix, entries, x).clone()  # hooks may keep what they saw
+class _Propagate(NamedTuple):
+    layer: AnyLayer
+    as_matrix: bool  # whether `propagate` gets a sparse matrix, and not an `edge_index`
+    arguments: dict[str, Tensor]  # more of them for `propagate`, each with a value per entry
+
+    def multiply(self, M: BoundOperator, x: Tensor) -> Tensor:
+        matrix = M.prepared()
+        if (entries := matrix.entries()).ndim == 1:
+            return self._one_sample(matrix, entries, x).clone()  # hooks may keep what they saw
         x = x.expand(torch.broadcast_shapes(x.shape, (len(entries), 1, 1)))
         entries = entries.squeeze(-1).expand(x.size(-3), -1)
-        return torch.stack([self._propagate(matrix, *p) for p in zip(entries, x.unbind(-3))], -3)
+        return torch.stack([self._one_sample(matrix, *p) for p in zip(entries, x.unbind(-3))], -3)
 
-    def _propagate(self, matrix: Matrix, entries: Tensor, x: Tensor) -> Tensor:
-        (layer, as_matrix, arguments), edges = self._call, matrix.edges
-        ids = torch.stack(edges.entries(matrix.diagonal is not None)).long()
-        size = edges.num_dst, edges.num_src
-        if not edges.zeros_count and type(layer.aggr_module) is not SumAggregation:
-            kept = (entries != 0).nonzero().squeeze(1)  # a mean or a maximum would count the zeros
-            ids, entries = ids[:, kept], entries[kept]
-            arguments = {name: mask[kept] for name, mask in arguments.items()}
+    def _one_sample(self, matrix: Matrix, entries: Tensor, x: Tensor) -> Tensor:
+        (layer, as_matrix, arguments), edges = self, matrix.edges.as_list()
+        ids = torch.stack(edges.ends(matrix.has_diagonal)).long()
+        if not edges.zeros_are_edges and not sums(layer):  # a mean or a maximum would count them
+            places = (entries != 0).nonzero().squeeze(1)
+            ids, entries = ids[:, places], entries[places]
+            arguments = {name: values[places] for name, values in arguments.items()}
+        size = edges.num_src, edges.num_dst
+        if as_matrix or layer.flow != "source_to_target":
+            ids, size = ids.flip(0), (edges.num_dst, edges.num_src)
         if as_matrix:
             adj_t = torch.sparse_coo_tensor(
                 ids, entries, size, device=x.device, check_invariants=False
@@ -74,8 +79,6 @@ class Messages(Operator):
             x = x.movedim(-2, 0)
             out = layer.propagate(adj_t.coalesce().to_sparse_csr(), x=x.flatten(1))
             return out.unflatten(1, x.shape[1:]).movedim(0, -2)
-        if layer.flow == "source_to_target":
-            ids, size = ids.flip(0), (size[1], size[0])
         arguments = {**arguments, layer._weight_argument: entries}
         out = layer.propagate(ids, size, x=x.movedim(-2, layer.node_dim), **arguments)
         return out.movedim(layer.node_dim, -2)

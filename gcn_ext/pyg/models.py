@@ -1,18 +1,18 @@
 """The models and coarsening, with PyG's calling convention."""
 
-from typing import Any
-
 from torch import Tensor, nn
 
 from gcn_ext import checks
-from gcn_ext.core import coarsening
 from gcn_ext.core.coarsening import Coarse
-from gcn_ext.kernels.call import entry
+from gcn_ext.graph import validation
+from gcn_ext.graph.graph import Graph
+from gcn_ext.nn import coarsening
+from gcn_ext.nn.drop_in import AnyLayer
 from gcn_ext.nn.models import ChebNetBase, ChebNetIIBase, ClassifierBase, GCNBase
-from gcn_ext.pyg.graph import read_graph
+from gcn_ext.pyg.graph import Adjacency, read_graph
 from gcn_ext.pyg.layers import ChebConv, ChebIIConv, GCNConv
-
-_read = entry(read_graph)
+from gcn_ext.runtime.entry import entry
+from gcn_ext.runtime.mode import find_mode
 
 
 class GCN(GCNBase):
@@ -24,7 +24,7 @@ class GCN(GCNBase):
     def forward(
         self,
         x: Tensor,
-        edge_index: Any,
+        edge_index: Adjacency,
         edge_weight: Tensor | None = None,
         batch: Tensor | None = None,
         *,
@@ -43,7 +43,7 @@ class ChebNet(ChebNetBase):
     def forward(
         self,
         x: Tensor,
-        edge_index: Any,
+        edge_index: Adjacency,
         edge_weight: Tensor | None = None,
         batch: Tensor | None = None,
     ) -> Tensor:
@@ -60,7 +60,7 @@ class ChebNetII(ChebNetIIBase):
     def forward(
         self,
         x: Tensor,
-        edge_index: Any,
+        edge_index: Adjacency,
         edge_weight: Tensor | None = None,
         batch: Tensor | None = None,
     ) -> Tensor:
@@ -76,7 +76,7 @@ class GraphClassifier(ClassifierBase):
     def forward(
         self,
         x: Tensor,
-        edge_index: Any,
+        edge_index: Adjacency,
         edge_weight: Tensor | None = None,
         batch: Tensor | None = None,
     ) -> Tensor:
@@ -85,20 +85,20 @@ class GraphClassifier(ClassifierBase):
         For `x` of [B, N, in] they are [B, out], or with `batch`, [B, graphs, out].
         """
         checks.features("x", x, dim=3 if getattr(x, "ndim", 0) == 3 else 2)
-        given, _ = _read(edge_index, edge_weight, x, batch)
-        size = getattr(edge_index, "_batch_size", None) if batch is None else None
-        return self._run(x, edge_index, edge_weight, given, size)
+        graph = _read_batch(edge_index, edge_weight, x, batch)
+        size = edge_index.batch_size if isinstance(edge_index, Graph) and batch is None else None
+        return self._run(x, edge_index, edge_weight, graph, size)
 
-    def _convolve(self, conv: nn.Module, x: Tensor, graph: Any, weight: Tensor | None) -> Tensor:
+    def _convolve(self, conv: nn.Module, x: Tensor, graph: object, weight: Tensor | None) -> Tensor:
         return conv(x, graph, weight)
 
-    def _sees_coarse_graph(self, conv: Any) -> None:
+    def _sees_coarse_graph(self, conv: AnyLayer) -> None:
         conv.explain = False  # an explainer's mask is over the caller's edges
 
 
 def coarsen(
     x: Tensor,
-    edge_index: Any,
+    edge_index: Adjacency,
     edge_weight: Tensor | None = None,
     batch: Tensor | None = None,
     *,
@@ -118,4 +118,10 @@ def coarsen(
             that node i became.
     """
     checks.features("x", x, dim=2)
-    return coarsening.coarsen(_read(edge_index, edge_weight, x, batch)[0], x, pool)
+    return coarsening.coarsen(_read_batch(edge_index, edge_weight, x, batch), x, pool)
+
+
+@entry
+def _read_batch(given: Adjacency, weight: Tensor | None, x: Tensor, batch: Tensor | None) -> Graph:
+    mode, batch = find_mode(x.device), validation.batch(batch, x.shape[-2], x.device)
+    return read_graph(given, weight, x, mode).with_batch(batch, mode)

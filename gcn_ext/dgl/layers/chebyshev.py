@@ -1,7 +1,6 @@
 """The Chebyshev layers."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import dgl.nn.pytorch as builtin
 import torch.nn.functional as F
@@ -9,22 +8,27 @@ from torch import Tensor
 
 from gcn_ext import checks
 from gcn_ext.core import filters
-from gcn_ext.core.operator import Operator
-from gcn_ext.core.spectrum import LambdaMax, read_lambda
-from gcn_ext.dgl.graph import batch_size, read_graph
+from gcn_ext.core.conventions import CHEBYSHEV, DGL_CHEB
+from gcn_ext.dgl.graph import read_graph, with_batch
 from gcn_ext.dgl.layer import DGLLayer
-from gcn_ext.kernels.call import entry
+from gcn_ext.graph.dgl_graphs import DGLGraph
 from gcn_ext.nn.chebyshev import ChebIIBase, Chebyshev, TemporalBase
+from gcn_ext.nn.drop_in import DropIn
 from gcn_ext.nn.layer import Activation, Initializer
+from gcn_ext.operator.assemble import Recipe
+from gcn_ext.operator.bound import BoundOperator
+from gcn_ext.operator.lambda_max import Lambda, LambdaMax, read_lambda
+from gcn_ext.runtime.entry import entry
+from gcn_ext.runtime.mode import find_mode
 
 
-def _per_graph(values: Any, graph: Any) -> Any:
+def _per_graph(values: tuple[float, ...] | Tensor, graph: DGLGraph) -> Lambda:
     """`values`, if they fit the batch, as a float if they are one number, as in `[2] * size`."""
     if isinstance(values, tuple):
         found, same = len(values), values[0] > 0 and len(set(values)) == 1
     else:
         found, same = values.numel() if values.shape[1:] in ((), (1,)) else values.size(1), False
-    size = 1 if found == 1 else batch_size(graph)
+    size = 1 if found == 1 else graph.batch_size
     if size not in (None, 1, found):
         raise ValueError(
             f"`lambda_max` has {found} entries, but `graph` holds {size} graph(s). Pass one "
@@ -36,13 +40,18 @@ def _per_graph(values: Any, graph: Any) -> Any:
 class _Spectral(Chebyshev, DGLLayer):
     _stored_as = "dgl"
 
-    def _laplacian(self, x: Tensor, graph: Any, weight: Any, lambda_max: Any) -> Operator:
+    def _laplacian(
+        self, x: Tensor, given: DGLGraph, weight: Tensor | None, lambda_max: LambdaMax
+    ) -> BoundOperator:
         """This layer's L̃, on the caller's graph over `x`."""
-        lambda_max = self._lambda(lambda_max, self._variant_or("dgl cheb"), signed=True)
-        if isinstance(lambda_max, (tuple, Tensor)):
-            lambda_max = _per_graph(lambda_max, graph)
-        given = read_graph(graph, weight, x, batched=not isinstance(lambda_max, float))
-        return self._operator(x, given, "dgl cheb", None, lambda_max)
+        mode = find_mode(x.device)
+        graph = read_graph(given, weight, x, mode)
+        rule = self._rule(graph)
+        if isinstance(value := self._lambda(lambda_max, rule, graph), (tuple, Tensor)):
+            value = _per_graph(value, given)
+        if not isinstance(value, float):
+            graph = with_batch(graph, given, mode)
+        return self._bind(graph, Recipe(rule, None, value), x.dtype, mode)
 
 
 class ChebConv(_Spectral, builtin.ChebConv):
@@ -63,8 +72,12 @@ class ChebConv(_Spectral, builtin.ChebConv):
         bias_initializer: Fills the bias in place.
     """
 
-    _replaces, _stored_as = builtin.ChebConv, "dgl cheb"
-    _extras = "variant", "lambda_max", "weight_initializer", "bias_initializer"
+    _stored_as = "dgl cheb"
+    _drop_in = DropIn(
+        builtin.ChebConv,
+        lambda layer, graph: DGL_CHEB,
+        extras=("variant", "lambda_max", "weight_initializer", "bias_initializer"),
+    )
 
     def __init__(
         self,
@@ -96,7 +109,7 @@ class ChebConv(_Spectral, builtin.ChebConv):
     @entry
     def forward(
         self,
-        graph: Any,
+        graph: DGLGraph,
         feat: Tensor,
         lambda_max: LambdaMax = None,
         edge_weight: Tensor | None = None,
@@ -111,11 +124,11 @@ class ChebConv(_Spectral, builtin.ChebConv):
         Returns:
             [N, ..., out].
         """
-        x = self._inward(feat)
+        x = self._read_features(feat)
         L = self._laplacian(x, graph, edge_weight, lambda_max)
         weight, bias = self._linear(self.linear, x, self._k)
-        out = filters.series(L, x, weight, self._k, bias, filters.CHEBYSHEV)
-        return self._outward(out, x, self.activation or None)
+        out = filters.series(L, x, weight, self._k, bias, CHEBYSHEV)
+        return self._result(out, x, self.activation or None)
 
     def extra_repr(self) -> str:
         return f"k={self._k}{self._variant_repr()}"
@@ -131,13 +144,13 @@ class ChebIIConv(ChebIIBase, _Spectral):
     @entry
     def forward(
         self,
-        graph: Any,
+        graph: DGLGraph,
         feat: Tensor,
         lambda_max: LambdaMax = None,
         edge_weight: Tensor | None = None,
     ) -> Tensor:
         """Filter `feat`, with the arguments of `ChebConv.forward`."""
-        x = self._inward(feat)
+        x = self._read_features(feat)
         return self._filter(self._laplacian(x, graph, edge_weight, lambda_max), x)
 
 
@@ -148,7 +161,7 @@ class TemporalChebConv(TemporalBase, _Spectral):
     """
 
     @entry
-    def forward(self, graph: Any, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
+    def forward(self, graph: DGLGraph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         """Map (batch, nodes, in, time) to (batch, nodes, out, time).
 
         Weights for each sample are [E, batch, 1], or like `feat` with the batch first, [batch, E].

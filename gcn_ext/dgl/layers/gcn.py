@@ -1,21 +1,22 @@
 """The GCN layer."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import dgl.nn.pytorch as builtin
 from torch import Tensor
 
-from gcn_ext import checks, modes
+from gcn_ext import checks
 from gcn_ext.core import filters
-from gcn_ext.core.conventions import CONVENTIONS, VARIANTS
+from gcn_ext.core.conventions import DGL_NORM, VARIANTS
 from gcn_ext.dgl.graph import read_graph
 from gcn_ext.dgl.layer import ArgumentError, DGLLayer
-from gcn_ext.kernels.call import entry
-from gcn_ext.modes import member
+from gcn_ext.graph.dgl_graphs import DGLGraph
+from gcn_ext.nn.drop_in import DropIn
 from gcn_ext.nn.layer import Activation, Initializer
-
-_NORMS = ("both", "right", "left", "none")
+from gcn_ext.nn.modules import member
+from gcn_ext.operator.assemble import Recipe
+from gcn_ext.runtime.entry import entry
+from gcn_ext.runtime.mode import find_mode
 
 
 class GraphConv(DGLLayer, builtin.GraphConv):
@@ -37,8 +38,12 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         bias_initializer: Fills the bias in place.
     """
 
-    _replaces, _stored_as = builtin.GraphConv, "dgl gcn"
-    _extras = "variant", "weight_initializer", "bias_initializer"
+    _stored_as = "dgl gcn"
+    _drop_in = DropIn(
+        builtin.GraphConv,
+        lambda layer, graph: DGL_NORM[layer._norm],
+        extras=("variant", "weight_initializer", "bias_initializer"),
+    )
 
     def __init__(
         self,
@@ -55,7 +60,7 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         bias_initializer: Initializer = None,
     ) -> None:
         sizes = checks.count("in_feats", in_feats), checks.count("out_feats", out_feats)
-        checks.choice("norm", norm, _NORMS, ArgumentError)
+        checks.choice("norm", norm, DGL_NORM, ArgumentError)
         super().__init__(*sizes, norm, weight, bias, activation, allow_zero_in_degree)
         self._set_options(variant, activation, weight_initializer, bias_initializer)
 
@@ -67,13 +72,13 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         return [] if self.weight is None else [self.weight.T], self.bias
 
     def _contradictions(self, variant: str) -> Mapping[str, object]:
-        same_powers = CONVENTIONS[f"dgl {self._norm}"][:2] == VARIANTS[variant][:2]
+        same_powers = DGL_NORM[self._norm][:2] == VARIANTS[variant][:2]
         return {} if self._norm == "both" or same_powers else {"norm": self._norm}
 
     @entry
     def forward(
         self,
-        graph: Any,
+        graph: DGLGraph,
         feat: Tensor | tuple[Tensor, Tensor],
         weight: Tensor | None = None,
         edge_weight: Tensor | None = None,
@@ -93,23 +98,25 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         """
         source, feat_dst = feat if isinstance(feat, tuple) and len(feat) == 2 else (feat, feat)
         flat = isinstance(source, Tensor) and source.ndim == 1 and weight is self.weight is None
-        x = self._inward(source[:, None] if flat else source)
-        given = read_graph(graph, edge_weight, x, pair=feat_dst is not source, per_feature=True)
+        x = self._read_features(source[:, None] if flat else source)
+        mode = find_mode(x.device)
+        found = read_graph(graph, edge_weight, x, mode, feat_dst is not source, per_feature=True)
         weight = self._weight(weight, x)
-        if per_feature := given.edges.is_per_feature(given.weight):
-            _check_width(given.weight, x.size(-1) if weight is None else min(weight.shape))
+        per_feature = found.weight if found.weight is not None and found.per_feature else None
+        if per_feature is not None:
+            _check_width(per_feature, x.size(-1) if weight is None else min(weight.shape))
             x = x.to_dense()
         if degree is not None:
             degree = checks.vector("degree", degree, x.size(-2), "input node", x.device)
-        M = self._operator(x, given, "dgl " + self._norm, degree)
+        M = self._bind(found, Recipe(self._rule(found, degree), degree), x.dtype, mode)
         out = filters.gcn(M, x, weight, member(self, "bias"))
         # Reading every weight would cost a fifth of the step, and a bad one shows in the result.
-        if per_feature and modes.readable(x) and not out.detach().sum().isfinite():
-            checks.finite("edge_weight", given.weight.movedim(-2, 0))  # type: ignore[union-attr]
-        out = self._outward(out, x, self._activation)
+        if per_feature is not None and mode.readable and not out.detach().sum().isfinite():
+            checks.finite("edge_weight", per_feature.movedim(-2, 0))
+        out = self._result(out, x, self._activation)
         return out.squeeze(1) if flat else out
 
-    def _weight(self, external: Any, feat: Tensor) -> Tensor | None:
+    def _weight(self, external: Tensor | None, feat: Tensor) -> Tensor | None:
         """The weight for this call, as [out, in]."""
         weight = member(self, "weight")
         if external is not None:
@@ -133,7 +140,7 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         return f"in={self._in_feats}, out={self._out_feats}{self._variant_repr()}"
 
 
-def _check_width(edge_weight: Any, width: int) -> None:
+def _check_width(edge_weight: Tensor, width: int) -> None:
     if width not in (1, edge_weight.size(-1)):
         raise ValueError(
             f"`edge_weight` must have shape [E], or broadcast against messages of width {width}, "

@@ -1,29 +1,40 @@
 """GCN's relatives. Each takes its built-in's arguments, and the keyword `variant`."""
 
-from typing import Any
-
 import dgl.nn.pytorch as builtin
 from torch import Tensor, nn
 
-from gcn_ext import checks, modes
-from gcn_ext.core import filters, relatives
-from gcn_ext.core.operator import Operator
+from gcn_ext import checks
+from gcn_ext.core import conventions, filters, relatives
+from gcn_ext.core.conventions import MONOMIAL, Convention
 from gcn_ext.dgl.graph import read_graph
 from gcn_ext.dgl.layer import DGLLayer
-from gcn_ext.kernels.call import entry
-from gcn_ext.kernels.linear import mix
+from gcn_ext.graph.dgl_graphs import DGLGraph
+from gcn_ext.graph.graph import Graph
+from gcn_ext.nn.drop_in import AnyLayer, DropIn, keeps_features
+from gcn_ext.nn.modules import is_hooked
 from gcn_ext.nn.relative import Relative, number
+from gcn_ext.operator.assemble import Recipe
+from gcn_ext.operator.bound import BoundOperator
+from gcn_ext.runtime.entry import entry
+from gcn_ext.runtime.mode import find_mode
+
+
+def _in_degrees(layer: AnyLayer, graph: Graph) -> Convention:
+    """With weights, each of these built-ins normalises as `EdgeWeightNorm("both")` does."""
+    return conventions.DGL_IN_DEGREES if graph.weight is None else conventions.IN_AND_OUT_DEGREES
+
+
+def _in_and_out_degrees(layer: AnyLayer, graph: Graph) -> Convention:
+    return conventions.DGL_NORM["both"] if graph.weight is None else conventions.IN_AND_OUT_DEGREES
 
 
 class _Relative(Relative, DGLLayer):
-    _walks = True
-    _unweighted = "dgl in-degrees"
+    _multi_hop = True
 
-    def _read(self, x: Tensor, graph: Any, weight: Any) -> Operator:
-        """With weights, each of these built-ins normalises as `EdgeWeightNorm("both")` does."""
-        given = read_graph(graph, weight, x)
-        convention = self._unweighted if given.weight is None else "in and out degrees"
-        return self._operator(x, given, convention)
+    def _operator(self, x: Tensor, given: DGLGraph, weight: Tensor | None) -> BoundOperator:
+        """This layer's M, on the caller's graph over `x`."""
+        graph = read_graph(given, weight, x, mode := find_mode(x.device))
+        return self._bind(graph, Recipe(self._rule(graph)), x.dtype, mode)
 
     def extra_repr(self) -> str:
         return self._variant_repr().removeprefix(", ")
@@ -32,27 +43,24 @@ class _Relative(Relative, DGLLayer):
 class SGConv(_Relative, builtin.SGConv):
     """Simple graph convolution (Wu et al. 2019): `norm(Mᵏ X) W + b`, with `M = D^-½ A D^-½`."""
 
-    _replaces = builtin.SGConv
+    _drop_in = DropIn(builtin.SGConv, _in_degrees, gains_nothing=(keeps_features,))
 
-    @classmethod
-    def _cannot_gain(cls, layer: Any) -> str | None:
-        return cls._keeps_features(layer._cached)
-
-    def _adopt(self) -> None:
+    def _after_convert(self) -> None:
         self._cached_h = None
 
-    def _abandon(self) -> None:
+    def _after_revert(self) -> None:
         self._cached = False
-        super()._abandon()
 
     @entry
-    def forward(self, graph: Any, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
-        x = self._inward(feat)
-        M, (weight, bias) = self._read(x, graph, edge_weight), self._linear(self.fc, x)
+    def forward(self, graph: DGLGraph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
+        x = self._read_features(feat)
+        M, (weight, bias) = self._operator(x, graph, edge_weight), self._linear(self.fc, x)
         if self.norm is None:
-            return self._outward(relatives.sgc(M, x, self._k, weight, bias), x)
+            return self._result(relatives.sgc(M, x, self._k, weight, bias), x)
         smooth = filters.polynomial(M, x, [0.0] * self._k + [1.0])
-        return self._outward(mix(self._caller(self.norm, x)(smooth), weight, bias), x)
+        return self._result(
+            M.linear_of_sums(self._as_function(self.norm, x)(smooth), weight, bias), x
+        )
 
 
 class APPNPConv(_Relative, builtin.APPNPConv):
@@ -61,47 +69,45 @@ class APPNPConv(_Relative, builtin.APPNPConv):
     In training, `edge_drop` drops entries of M, afresh at each step.
     """
 
-    _replaces, _unweighted = builtin.APPNPConv, "dgl both"
+    _drop_in = DropIn(builtin.APPNPConv, _in_and_out_degrees)
 
     @entry
-    def forward(self, graph: Any, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
+    def forward(self, graph: DGLGraph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         flat = isinstance(feat, Tensor) and feat.ndim == 1
-        x, drop = self._inward(feat[:, None] if flat else feat), self.edge_drop
-        M = self._read(x, graph, edge_weight)
-        idle = type(drop) is nn.Dropout and not ((drop.training and drop.p) or modes.hooked(drop))
+        x, drop = self._read_features(feat[:, None] if flat else feat), self.edge_drop
+        M = self._operator(x, graph, edge_weight)
+        idle = type(drop) is nn.Dropout and not ((drop.training and drop.p) or is_hooked(drop))
         out = relatives.appnp(M, x, self._k, number(self._alpha), None if idle else drop)
-        out = self._outward(out, x)
+        out = self._result(out, x)
         return out.squeeze(1) if flat else out
 
 
 class TAGConv(_Relative, builtin.TAGConv):
     """Topology-adaptive convolution (Du et al. 2017): `activation(Σ_i Mⁱ X W_i + b)` for i ≤ k."""
 
-    _replaces = builtin.TAGConv
+    _drop_in = DropIn(builtin.TAGConv, _in_degrees)
 
     @entry
-    def forward(self, graph: Any, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
-        x, count = self._inward(feat), self._k + 1
-        M, (weight, bias) = self._read(x, graph, edge_weight), self._linear(self.lin, x, count)
-        out = filters.series(M, x, weight, count, bias, filters.MONOMIAL)
-        return self._outward(out, x, self._activation)
+    def forward(self, graph: DGLGraph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
+        x, count = self._read_features(feat), self._k + 1
+        M, (weight, bias) = self._operator(x, graph, edge_weight), self._linear(self.lin, x, count)
+        out = filters.series(M, x, weight, count, bias, MONOMIAL)
+        return self._result(out, x, self._activation)
 
 
 class GCN2Conv(_Relative, builtin.GCN2Conv):
     """GCNII (Chen et al. 2020): `activation(((1 - α) M X + α X₀) ((1 - β) I + β W) + b)`."""
 
-    _replaces = builtin.GCN2Conv
+    _drop_in = DropIn(builtin.GCN2Conv, _in_degrees)
 
     @entry
     def forward(
-        self, graph: Any, feat: Tensor, feat_0: Tensor, edge_weight: Tensor | None = None
+        self, graph: DGLGraph, feat: Tensor, feat_0: Tensor, edge_weight: Tensor | None = None
     ) -> Tensor:
-        x, weight = self._inward(feat), self.weight1
-        M = self._read(x, graph, edge_weight)
+        x, weight = self._read_features(feat), self.weight1
+        M = self._operator(x, graph, edge_weight)
         checks.fits("feat", x, weight, self._in_feats)
-        x_0, rates = (
-            self._initial("feat_0", feat_0, M, weight),
-            map(number, (self.alpha, self.beta)),
-        )
-        out = relatives.gcn2(M, x, x_0, *rates, weight, self.weight2, self.bias)  # type: ignore[call-arg]
-        return self._outward(out, x, self._activation)
+        x_0 = self._initial("feat_0", feat_0, M, weight)
+        alpha, beta = number(self.alpha), number(self.beta)
+        out = relatives.gcn2(M, x, x_0, alpha, beta, (weight, self.weight2), self.bias)
+        return self._result(out, x, self._activation)

@@ -8,36 +8,48 @@ from torch import Tensor
 
 from gcn_ext import checks
 from gcn_ext.core import filters
-from gcn_ext.core.conventions import CONVENTIONS
-from gcn_ext.core.graph import Graph
-from gcn_ext.core.operator import Operator
-from gcn_ext.core.spectrum import LambdaMax, read_lambda
-from gcn_ext.kernels import forms
-from gcn_ext.kernels.call import entry
-from gcn_ext.modes import member
+from gcn_ext.core.conventions import CHEBYSHEV
+from gcn_ext.graph import validation
 from gcn_ext.nn.chebyshev import ChebIIBase, Chebyshev, TemporalBase
+from gcn_ext.nn.drop_in import AnyLayer, DropIn
 from gcn_ext.nn.layer import Activation, Initializer
-from gcn_ext.pyg.graph import read_graph
-from gcn_ext.pyg.layer import Passing
+from gcn_ext.nn.modules import member
+from gcn_ext.operator.assemble import Recipe
+from gcn_ext.operator.bound import BoundOperator
+from gcn_ext.operator.lambda_max import LambdaMax, read_lambda
+from gcn_ext.pyg.conventions import NORMALIZATIONS, get_laplacian, runs_per_edge, skips_hooks
+from gcn_ext.pyg.graph import Adjacency, read_graph
+from gcn_ext.pyg.layer import PyGLayer
+from gcn_ext.runtime.entry import entry
+from gcn_ext.runtime.mode import find_mode
 
-_NORMALIZATIONS = {None: "laplacian", "rw": "laplacian_rw", "sym": "laplacian_sym"}
 
-
-class _Spectral(Chebyshev, Passing):
+class _Spectral(Chebyshev, PyGLayer):
     _weight_argument, _stock_message = "norm", builtin.ChebConv.message
     _stored_as = "pyg"
 
     def _laplacian(
-        self, x: Tensor, graph: Any, weight: Any, batch: Any, lambda_max: Any, convention: str
-    ) -> Operator:
+        self,
+        x: Tensor,
+        given: Adjacency,
+        weight: Tensor | None,
+        batch: Tensor | None = None,
+        lambda_max: LambdaMax = None,
+    ) -> BoundOperator:
         """This layer's L̃, on the caller's graph over `x`."""
-        convention = self._variant_or(convention)
-        signed = graph._may_be_signed() if isinstance(graph, Graph) else forms.origin(graph)
-        lambda_max = self._lambda(lambda_max, convention, weight is not None or bool(signed))
-        if batch is not None and isinstance(lambda_max, float):
-            batch, _ = None, checks.batch(batch, x.shape[-2], x.device)
-        graph, origin = read_graph(graph, weight, x, batch, self.flow != "source_to_target")
-        return self._routed(x, graph, origin, convention, None, lambda_max)
+        mode = find_mode(x.device)
+        batch = validation.batch(batch, x.shape[-2], x.device)
+        graph = read_graph(given, weight, x, mode, self.flow != "source_to_target")
+        rule = self._rule(graph)
+        if not isinstance(value := self._lambda(lambda_max, rule, graph), float):
+            graph = graph.with_batch(batch, mode)
+        return self._bind(graph, Recipe(rule, None, value), x.dtype, mode)
+
+
+def _is_not_symmetric(layer: AnyLayer) -> str | None:
+    if layer.normalization != "sym":
+        return f"`normalization={layer.normalization!r}` could answer differently"
+    return None
 
 
 class ChebConv(_Spectral, builtin.ChebConv):
@@ -60,8 +72,14 @@ class ChebConv(_Spectral, builtin.ChebConv):
         **kwargs: The arguments of `MessagePassing`.
     """
 
-    _replaces, _stored_as, _bypassed = builtin.ChebConv, "pyg cheb", 2
-    _extras = "variant", "lambda_max", "activation", "weight_initializer", "bias_initializer"
+    _stored_as = "pyg cheb"
+    _drop_in = DropIn(
+        builtin.ChebConv,
+        get_laplacian,
+        extras=("variant", "lambda_max", "activation", "weight_initializer", "bias_initializer"),
+        differs=(_is_not_symmetric, skips_hooks(2)),
+        gains_nothing=(runs_per_edge,),
+    )
 
     def __init__(
         self,
@@ -79,7 +97,7 @@ class ChebConv(_Spectral, builtin.ChebConv):
         **kwargs: Any,
     ) -> None:
         K = checks.count("K", K)
-        checks.choice("normalization", normalization, _NORMALIZATIONS)
+        checks.choice("normalization", normalization, NORMALIZATIONS)
         super().__init__(
             *checks.channels(in_channels, out_channels), K, normalization, bias, **kwargs
         )
@@ -90,18 +108,12 @@ class ChebConv(_Spectral, builtin.ChebConv):
         super().reset_parameters()
         self._initialise()
 
-    @classmethod
-    def _could_differ(cls, layer: Any) -> str | None:
-        if layer.normalization != "sym":
-            return f"`normalization={layer.normalization!r}` could answer differently"
-        return super()._could_differ(layer)
-
     def _weights_and_bias(self) -> tuple[Sequence[Tensor], Tensor | None]:
         return [lin.weight for lin in self.lins], self.bias
 
     def _contradictions(self, variant: str) -> Mapping[str, object]:
         found = dict(super()._contradictions(variant))
-        if self.normalization != "sym" and _NORMALIZATIONS[self.normalization] != variant:
+        if self.normalization != "sym" and NORMALIZATIONS[self.normalization] != variant:
             found["normalization"] = self.normalization
         return found
 
@@ -109,7 +121,7 @@ class ChebConv(_Spectral, builtin.ChebConv):
     def forward(
         self,
         x: Tensor,
-        edge_index: Any,
+        edge_index: Adjacency,
         edge_weight: Tensor | None = None,
         batch: Tensor | None = None,
         lambda_max: LambdaMax = None,
@@ -125,13 +137,11 @@ class ChebConv(_Spectral, builtin.ChebConv):
         Returns:
             [..., N, out].
         """
-        x, convention = self._inward(x), f"pyg cheb {self.normalization} {self.flow}"
-        if convention not in CONVENTIONS:
-            checks.choice("normalization", self.normalization, _NORMALIZATIONS)
-        L = self._laplacian(x, edge_index, edge_weight, batch, lambda_max, convention)
+        x = self._read_features(x)
+        L = self._laplacian(x, edge_index, edge_weight, batch, lambda_max)
         weights = self._weights(list(member(self, "lins")), x)
-        out = filters.series(L, x, weights, len(weights), member(self, "bias"), filters.CHEBYSHEV)
-        return self._outward(out, x, self.activation)
+        out = filters.series(L, x, weights, len(weights), member(self, "bias"), CHEBYSHEV)
+        return self._result(out, x, self.activation)
 
     def __repr__(self) -> str:
         if self.variant is None:
@@ -153,14 +163,14 @@ class ChebIIConv(ChebIIBase, _Spectral):
     def forward(
         self,
         x: Tensor,
-        edge_index: Any,
+        edge_index: Adjacency,
         edge_weight: Tensor | None = None,
         batch: Tensor | None = None,
         lambda_max: LambdaMax = None,
     ) -> Tensor:
         """Filter `x`, with the arguments of `ChebConv.forward`."""
-        x = self._inward(x)
-        L = self._laplacian(x, edge_index, edge_weight, batch, lambda_max, "laplacian_sym")
+        x = self._read_features(x)
+        L = self._laplacian(x, edge_index, edge_weight, batch, lambda_max)
         return self._filter(L, x)
 
 
@@ -173,9 +183,9 @@ class TemporalChebConv(TemporalBase, _Spectral):
     message = builtin.ChebConv.message
 
     @entry
-    def forward(self, x: Tensor, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
+    def forward(
+        self, x: Tensor, edge_index: Adjacency, edge_weight: Tensor | None = None
+    ) -> Tensor:
         """Map (batch, nodes, in, time) to (batch, nodes, out, time). Weights may be [batch, E]."""
         x = self._by_step("x", x)
-        return self._filter(
-            self._laplacian(x, edge_index, edge_weight, None, None, "laplacian_sym"), x
-        )
+        return self._filter(self._laplacian(x, edge_index, edge_weight), x)

@@ -9,13 +9,16 @@ from torch import Tensor
 from gcn_ext import checks
 from gcn_ext.core import filters
 from gcn_ext.core.conventions import VARIANTS
-from gcn_ext.kernels.call import entry
-from gcn_ext.modes import member
+from gcn_ext.nn.drop_in import DropIn
 from gcn_ext.nn.layer import Activation, Initializer
-from gcn_ext.pyg.layer import Passing
+from gcn_ext.nn.modules import member
+from gcn_ext.pyg.conventions import gcn_norm, runs_per_edge
+from gcn_ext.pyg.graph import Adjacency
+from gcn_ext.pyg.layer import PyGLayer
+from gcn_ext.runtime.entry import entry
 
 
-class GCNConv(Passing, builtin.GCNConv):
+class GCNConv(PyGLayer, builtin.GCNConv):
     """The graph convolution of Kipf and Welling (2017), a drop-in for PyG's `GCNConv`.
 
     It computes `activation(M X W + b)`. By default `M = D̂^-½ Â D̂^-½`, so node i gets
@@ -36,8 +39,14 @@ class GCNConv(Passing, builtin.GCNConv):
         **kwargs: The arguments of `MessagePassing`.
     """
 
-    _replaces, _stored_as = builtin.GCNConv, "pyg gcn"
-    _extras = "variant", "activation", "weight_initializer", "bias_initializer"
+    _stored_as = "pyg gcn"
+    _drop_in = DropIn(
+        builtin.GCNConv,
+        gcn_norm("normalize", "add_self_loops", "improved"),
+        extras=("variant", "activation", "weight_initializer", "bias_initializer"),
+        differs=(lambda c: "`improved=True` could answer differently" if c.improved else None,),
+        gains_nothing=(runs_per_edge,),
+    )
 
     def __init__(
         self,
@@ -65,10 +74,6 @@ class GCNConv(Passing, builtin.GCNConv):
         super().reset_parameters()
         self._initialise()
 
-    @classmethod
-    def _could_differ(cls, layer: Any) -> str | None:
-        return "`improved=True` could answer differently" if layer.improved else None
-
     def _weights_and_bias(self) -> tuple[Sequence[Tensor], Tensor | None]:
         return [self.lin.weight], self.bias
 
@@ -93,7 +98,7 @@ class GCNConv(Passing, builtin.GCNConv):
     def forward(
         self,
         x: Tensor | tuple[Tensor, Tensor | None],
-        edge_index: Any,
+        edge_index: Adjacency,
         edge_weight: Tensor | None = None,
         *,
         degree: Tensor | None = None,
@@ -108,7 +113,7 @@ class GCNConv(Passing, builtin.GCNConv):
         Returns:
             [..., N, out], with one row per destination node.
         """
-        h, pair = self._sources(x)
+        h, pair = self._read_sources(x)
         M = self._operator(h, edge_index, edge_weight, degree, pair)
         (weight,) = self._weights((member(self, "lin"),), h)
-        return self._outward(filters.gcn(M, h, weight, member(self, "bias")), h, self.activation)
+        return self._result(filters.gcn(M, h, weight, member(self, "bias")), h, self.activation)

@@ -1,0 +1,1 @@
+"""`Graph`, the kinds of edges that it can hold, how it reads them, and the cache."""

@@ -1,0 +1,160 @@
+"""What every kind of edges supplies: an edge list, a dense matrix and a shard."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal, cast
+
+import torch
+from torch import Tensor
+
+from gcn_ext.core.protocols import Side, Values
+from gcn_ext.core.scatter import scatter_max
+from gcn_ext.graph.numpy_edges import NumpyEdges
+from gcn_ext.runtime.autograd import Memo
+from gcn_ext.runtime.mode import Mode
+
+if TYPE_CHECKING:  # any kind of edges can be turned into this one
+    from gcn_ext.graph.edge_list import EdgeList
+
+# "square" joins one set of nodes to itself, and "bipartite" joins two. In a "block", which is DGL's
+# word, the destinations are the first of the sources.
+Kind = Literal["square", "block", "bipartite"]
+
+
+class Edges(ABC):
+    """Where a graph's edges are. They never change. Each kind lays out values in its own way."""
+
+    num_src: int
+    num_dst: int
+    size: int  # how many places it has for values: its edges, or in a matrix all pairs of nodes
+    num_rows: int  # of the features that a caller gives
+    kind: Kind
+    device: torch.device
+    tensors: tuple[Tensor, ...]  # those that say where the edges are
+    has_loops: bool  # false only if it is known that there is no self-loop
+    # Whether these are our own copy, with ids that are known to be in range. If not, they belong to
+    # one call, and no sparse kernel may see them, since those do not check their indices.
+    checked: bool
+    on_host: bool  # whether their values can be read without waiting for a GPU
+    memo: Memo  # what has been worked out from these edges alone, such as their sorted order
+    is_list = True  # whether they are an `EdgeList`, which is what sparse kernels take
+    zeros_are_edges = True  # whether an edge of weight 0 counts as an edge
+    in_numpy: NumpyEdges | None = None  # the same edges, if they are so few that NumPy is faster
+
+    # The primitives of normalisation. `core.protocols.EdgesLike` says what each one means.
+
+    def where(self, condition: Tensor, yes: Values, no: Values) -> Tensor:
+        return torch.where(condition, yes, no)
+
+    @abstractmethod
+    def ones(self, dtype: torch.dtype) -> Tensor: ...
+
+    @abstractmethod
+    def sum_over(self, side: Side, weight: Tensor) -> Tensor: ...
+
+    def count(self, side: Side, weight: Values, dtype: torch.dtype) -> Tensor:
+        return self.sum_over(side, (weight != 0).to(dtype))
+
+    @abstractmethod
+    def at_dst(self, values: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def at_src(self, values: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def zero_loops(self, weight: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def loop_weights(self, weight: Tensor, last: bool) -> tuple[Tensor, Tensor]: ...
+
+    def fill_loops(self, weight: Values, fill: float) -> Tensor | None:
+        return None
+
+    # The default λ is made of these two.
+
+    @abstractmethod
+    def max_over_in_edges(self, values: Tensor) -> Tensor:
+        """For each node, the largest of 0 and of the `values` on its in-edges."""
+
+    def max_per_graph(self, values: Tensor, graph_ids: Tensor, num_graphs: int) -> Tensor:
+        """For each graph of a batch, the largest of 0 and of its nodes' `values`."""
+        return scatter_max(values, graph_ids, num_graphs, 0)
+
+    # The matrix that has given values on these edges.
+
+    @abstractmethod
+    def multiply(self, values: Tensor | None, x: Tensor, transposed: bool) -> Tensor:
+        """Its product with `x` in plain torch, which works in every mode."""
+
+    @abstractmethod
+    def to_dense(self, values: Tensor, diagonal: Tensor | None) -> Tensor:
+        """It as [..., dst, src]."""
+
+    @abstractmethod
+    def listed(self, values: Values, mode: Mode) -> tuple["EdgeList", Values]:
+        """It as a list of edges and their values."""
+
+    def as_list(self) -> "EdgeList":
+        """These edges, which must be a list already."""
+        assert self.is_list
+        return cast("EdgeList", self)
+
+    def num_edges(self, weight: Tensor | None) -> int:
+        return self.size
+
+    def is_per_feature(self, weight: Tensor | None) -> bool:
+        """Whether each feature has weights of its own, as DGL allows."""
+        return False
+
+    # Copies, each with an empty memo.
+
+    @abstractmethod
+    def uncached(self) -> "Edges":
+        """The same edges for a call that may keep nothing. They are not `checked`."""
+
+    @abstractmethod
+    def to(self, device: torch.device, mode: Mode) -> "Edges": ...
+
+    @abstractmethod
+    def viewed(self, kind: Kind, reverse: bool) -> "Edges":
+        """The same edges as another kind, and perhaps reversed."""
+
+    def reverse_weight(self, weight: Tensor) -> Tensor:
+        """`weight`, laid out for the reversed edges."""
+        return weight
+
+    # The rest does nothing unless other processes hold a part of the graph. See `Shard`.
+
+    traceable = True  # whether `torch.compile` can trace a call on these edges
+    caches_by_content = True  # whether equal weights or λ in this process give an equal matrix
+
+    def fetch_boundary(self, values: Tensor, intent: object = None) -> Tensor:
+        """Values of all sources, given those of the nodes that this process owns."""
+        return values
+
+    def return_boundary(self, values: Tensor) -> Tensor:
+        """The transpose of `fetch_boundary`, which adds each value to its owner's."""
+        return values
+
+    def ranks(self) -> "Edges | None":
+        """What to call `barrier` and `fail` on in a backward pass, if anything."""
+        return None
+
+    def require_whole(self, what: str, fix: str = "") -> None:
+        """Raise if this is only a part of the graph."""
+        return
+
+    def barrier(self, flag: bool = False, *intent: object) -> bool:
+        """Wait for the other processes, and return whether any of them has set its `flag`.
+
+        It raises if one of them has met bad input, or has another `intent`.
+        """
+        return flag
+
+    def finish(self, values: Sequence[object]) -> None:
+        """End a public call, whose arguments and result are `values`."""
+        return
+
+    def fail(self, error: Exception) -> None:
+        """Tell the other processes, at their next barrier, that this one has met bad input."""
+        return

@@ -1,0 +1,107 @@
+"""A caller's node ids, and how they become a list of edges."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from gcn_ext.graph import validation
+from gcn_ext.graph.deferred import DeferredChecks, any_fails
+from gcn_ext.graph.edge_list import EdgeList
+from gcn_ext.graph.edges import Kind
+from gcn_ext.graph.memory import bytes_of
+from gcn_ext.graph.numpy_edges import NUMPY_BELOW, NumpyEdges
+from gcn_ext.runtime.mode import Mode
+
+# "src_dst" and "dst_src" are one [2, E] tensor or its two rows. "csr" and "csc" are pointers and
+# indices of a matrix [dst, src], and perhaps the place of each entry among the edges.
+Form = Literal["src_dst", "dst_src", "csr", "csc"]
+# PyG adds self-loops differently to each of these, so a graph remembers which one it came as.
+Origin = Literal["edge_index", "torch.sparse", "SparseTensor"]
+
+_UNSIGNED = {torch.int64: np.uint64, torch.int32: np.uint32}
+
+
+class Ids(NamedTuple):
+    """The caller's own tensors, with all that is needed to read them."""
+
+    tensors: tuple[Tensor, ...]
+    form: Form
+    sizes: tuple[int, int] | None  # sources and destinations; by default, as many as the ids name
+    kind: Kind = "square"
+    name: str = "edge_index"  # of the argument, for errors
+    origin: Origin = "edge_index"
+
+
+def borrow(ids: Ids, mode: Mode) -> EdgeList:
+    """Edges on the caller's own tensors, for one call. They are checked if they can be read."""
+    sizes, ends = ids.sizes or _count_nodes(ids, mode), _ends(ids)
+    if mode.readable:
+        _check(ends, sizes, ids.name)
+    return EdgeList(*ends, sizes, ids.kind)
+
+
+def copy(ids: Ids, mode: Mode, deferred: DeferredChecks | None) -> EdgeList:
+    """Edges on checked 32-bit copies."""
+    count = ids.tensors[len(ids.tensors) > 1].shape[-1]
+    sizes = ids.sizes or _count_nodes(ids, mode)
+    validation.size(ids.name, count + max(sizes))
+    if not mode.gpu and 0 < count < NUMPY_BELOW and (edges := _copy_in_numpy(ids, count, sizes)):
+        return edges
+    ends = _ends(ids)
+    if not mode.gpu or 0 in sizes or any_fails(_out_of_range(ids, ends, sizes), deferred):
+        _check(ends, sizes, ids.name)
+    src, dst = (t.to(torch.int32, copy=True, memory_format=torch.contiguous_format) for t in ends)
+    has_loops = mode.gpu or bool((src.numpy() == dst.numpy()).any())
+    return EdgeList(src, dst, sizes, ids.kind, has_loops, checked=True, on_host=not mode.gpu)
+
+
+def _copy_in_numpy(ids: Ids, count: int, sizes: tuple[int, int]) -> EdgeList | None:
+    """None if the ids are in a rarer form, or may be out of range."""
+    if ids.tensors[0].dtype not in _UNSIGNED or ids.form not in ("src_dst", "dst_src"):
+        return None
+    whole = ids.tensors[0].contiguous() if len(ids.tensors) == 1 else torch.cat(ids.tensors)
+    both = np.frombuffer(bytes_of(whole), _UNSIGNED[whole.dtype])
+    halves = slice(count), slice(count, None)
+    src, dst = halves if ids.form == "src_dst" else halves[::-1]
+    # Read without a sign, a negative id is too large as well. `argmax` is quicker than `max`.
+    largest = both.item(both.argmax())
+    if largest >= sizes[0] or (largest >= sizes[1] and both[dst].max() >= sizes[1]):
+        return None
+    both = both.astype(np.int32)
+    small = NumpyEdges(both[src], both[dst], sizes)
+    ends = torch.from_numpy(small.src), torch.from_numpy(small.dst)
+    edges = EdgeList(*ends, sizes, ids.kind, small.has_loops, True, True)
+    edges.in_numpy = small
+    return edges
+
+
+def _ends(ids: Ids) -> tuple[Tensor, Tensor]:
+    """The source and the destination of each edge."""
+    first, second, *order = ids.tensors if len(ids.tensors) > 1 else ids.tensors[0].unbind()
+    if ids.form in ("csr", "csc"):
+        first = torch.repeat_interleave(first.diff(), output_size=second.size(0))
+    for places in order:
+        first, second = (t.new_empty(len(t)).scatter(0, places.long(), t) for t in (first, second))
+    return (second, first) if ids.form in ("dst_src", "csr") else (first, second)
+
+
+def _count_nodes(ids: Ids, mode: Mode) -> tuple[int, int]:
+    (index,) = ids.tensors
+    mode.refuse_recording("Counting the nodes in `edge_index`", "Pass `num_nodes`.")
+    validation.size(ids.name, index.size(1))
+    count = max(int(index.max()) + 1, 0) if index.numel() else 0
+    return count, count
+
+
+def _check(ends: Sequence[Tensor], sizes: tuple[int, int], name: str) -> None:
+    for part, size in zip(ends, sizes):
+        validation.node_ids(name, part, size)
+
+
+def _out_of_range(ids: Ids, ends: Sequence[Tensor], sizes: tuple[int, int]) -> list[Tensor]:
+    """Flags for `_check`. An id from 0 to size - 1, and no other, divides by the size to give 0."""
+    parts = ids.tensors if len(ids.tensors) == 1 and sizes[0] == sizes[1] else ends
+    return [(part.long() // size).any() for part, size in zip(parts, sizes)]

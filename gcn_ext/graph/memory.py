@@ -1,0 +1,42 @@
+"""Read a CPU tensor's bytes, and count the bytes that an object holds."""
+
+import ctypes
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_ANY_MEMORY = ctypes.c_char * 2**46  # ctypes would keep a new type for every length that it met
+_ARRAY_OVERHEAD = 512  # bytes of Python and C++ objects around an array's numbers
+
+
+def bytes_of(values: Tensor) -> memoryview:
+    """The bytes of a contiguous CPU tensor, valid for as long as the caller holds the tensor.
+
+    `numpy()` would forbid ever resizing the tensor, which reversible networks do to free memory.
+    """
+    if (address := values.data_ptr()) and not values.is_neg():
+        return memoryview(_ANY_MEMORY.from_address(address))[: values.nbytes]
+    if values.numel() and not values.untyped_storage().nbytes():
+        raise ValueError("An input's storage has been freed. Restore it before this call.")
+    # Some tensors hold their numbers only in principle, such as the zeros that autograd makes.
+    copy = values.new_empty(values.numel()).copy_(values.detach().flatten())
+    return copy.view(torch.uint8).numpy().data
+
+
+def count_bytes(value: object, seen: set[int]) -> int:
+    """The bytes in the arrays that `value` holds, less those whose address is in `seen`."""
+    if isinstance(value, Tensor) and value.layout == torch.sparse_csr:
+        value = [value.crow_indices(), value.col_indices(), value.values()]
+    if isinstance(value, (Tensor, np.ndarray)):
+        address = value.data_ptr() if isinstance(value, Tensor) else value.ctypes.data
+        size = 0 if address in seen else value.nbytes + _ARRAY_OVERHEAD
+        seen.add(address)
+        return size
+    if isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, (tuple, list)):
+        return sum(count_bytes(item, seen) for item in value)
+    if type(value).__module__.partition(".")[0] == "gcn_ext" and hasattr(value, "__dict__"):
+        return count_bytes(vars(value), seen) + getattr(value, "hidden_bytes", 0)
+    return 0

@@ -1,0 +1,78 @@
+"""The primitives of normalisation in NumPy, for small graphs with constant weights.
+
+A call costs less in NumPy than in torch, and a loop over many edges costs more.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from gcn_ext.core.protocols import Side, Values
+
+Array = NDArray[Any]
+
+NUMPY_BELOW = 4096  # edges
+NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
+
+
+class NumpyEdges:
+    """An `EdgesLike` over arrays of one dimension. It shares its ids with an `EdgeList`."""
+
+    where: Any = staticmethod(np.where)
+
+    def __init__(self, src: Array, dst: Array, sizes: tuple[int, int]) -> None:
+        self.src, self.dst, (self.num_src, self.num_dst) = src, dst, sizes
+        self.has_loops = b"\1" in (src == dst).tobytes()  # several times as quick as `any`
+
+    def ones(self, dtype: torch.dtype) -> Array:
+        return np.ones(len(self.src), NUMPY_TYPES[dtype])
+
+    def sum_over(self, side: Side, weight: Array) -> Array:
+        ends, size = (self.dst, self.num_dst) if side == "in" else (self.src, self.num_src)
+        return np.bincount(ends, weight, size).astype(weight.dtype)
+
+    def count(self, side: Side, weight: Values, dtype: torch.dtype) -> Array:
+        ends, size = (self.dst, self.num_dst) if side == "in" else (self.src, self.num_src)
+        return np.bincount(ends, minlength=size).astype(NUMPY_TYPES[dtype])
+
+    def at_dst(self, values: Array) -> Array:
+        return values.take(self.dst)
+
+    def at_src(self, values: Array) -> Array:
+        return values.take(self.src)
+
+    def fetch_boundary(self, values: Array) -> Array:
+        return values
+
+    def zero_loops(self, weight: Array) -> Array:
+        return np.where(self.src == self.dst, 0, weight)
+
+    def loop_weights(self, weight: Array, last: bool) -> tuple[Array, Array]:
+        places = np.flatnonzero(self.src == self.dst)
+        nodes, has_loop = self.dst.take(places), np.zeros(self.num_dst, bool)
+        has_loop[nodes] = True
+        if not last:
+            return np.bincount(nodes, weight[places], self.num_dst).astype(weight.dtype), has_loop
+        found = np.zeros(self.num_dst, weight.dtype)
+        found[nodes] = weight[places]  # NumPy assigns in order, so the last of each node's stays
+        return found, has_loop
+
+    def fill_loops(self, weight: Values, fill: float) -> None:
+        return None
+
+    def entries(self, values: Array, diagonal: Values) -> tuple[Array, Array, Array]:
+        """The sources, destinations and values of a matrix. A `diagonal` replaces the loops."""
+        src, dst = self.src, self.dst
+        if diagonal is not None and self.has_loops:
+            others = src != dst
+            src, dst, values = src[others], dst[others], values[others]
+        if diagonal is None or (isinstance(diagonal, float) and not diagonal):
+            return src, dst, values
+        nodes, joined = (
+            np.arange(self.num_dst, dtype=np.int32),
+            np.empty(len(src) + self.num_dst, values.dtype),
+        )
+        joined[: len(src)], joined[len(src) :] = values, diagonal
+        return np.concatenate((src, nodes)), np.concatenate((dst, nodes)), joined

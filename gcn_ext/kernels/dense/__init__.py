@@ -1,0 +1,1 @@
+"""Features times a weight matrix, and sums of scaled features."""

@@ -1,0 +1,1 @@
+"""Sparse matrices times dense features, without gradients."""

@@ -1,0 +1,115 @@
+"""The CPU backend: `embedding_bag` with per-sample weights is torch's fastest CSR product."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from torch import Tensor
+
+from gcn_ext.kernels import buffers
+from gcn_ext.kernels.sparse import csr
+from gcn_ext.kernels.sparse.backend import Backend, Positions
+
+try:
+    # The counting sort behind `tocsr`. That method would also merge duplicates, and its checks take
+    # several times as long as the sort on the graph of a mini-batch.
+    from scipy.sparse._sparsetools import coo_tocsr
+except ImportError:
+    coo_tocsr = None
+
+# MKL's CSR product is the faster one for narrow features, given enough entries to repay its set-up.
+_MKL = torch.backends.mkl.is_available()
+_MANY = 2**15
+_COUNTING = np.arange(2**14, dtype=np.int32)  # slicing it is quicker than a new `arange`
+_CHECK_ORDER_FROM = 4096  # entries; fewer are sorted as quickly as they are checked
+
+Ids = NDArray[np.int32]
+Array = NDArray[np.generic]
+
+
+def _arange(size: int) -> Ids:
+    return _COUNTING[:size] if size <= len(_COUNTING) else np.arange(size, dtype=np.int32)
+
+
+def _by_row(rows: Ids, columns: Ids, values: Array, size: int) -> tuple[Ids, Ids, Array]:
+    """CSR pointers, columns and values."""
+    count = len(rows)
+    if coo_tocsr is None:
+        order = rows.argsort(kind="stable")
+        pointers = rows[order].searchsorted(np.arange(size + 1)).astype(np.int32)
+        return pointers, columns[order], values[order]
+    found = np.empty(size + 1, np.int32), np.empty(count, np.int32), np.empty_like(values)
+    coo_tocsr(size, 0, count, rows, columns, values, *found)
+    return found
+
+
+def load_arrays(rows: Ids, columns: Ids, values: Array, height: int) -> tuple[Tensor, ...]:
+    """What a `BagLayout` would load, in one sort and with no torch operation."""
+    return tuple(map(torch.from_numpy, _by_row(rows, columns, values, height)))
+
+
+class BagLayout:
+    """Entries grouped by row. Duplicates stay apart."""
+
+    def __init__(self, positions: Positions) -> None:
+        row_ids, column_ids, (height, _), diagonal, zero_loops = positions
+        rows, columns = row_ids.numpy(), column_ids.numpy()
+        self.size, self.reorders = len(rows) + diagonal, False
+        self.order: Tensor | None = None
+        if not (diagonal or zero_loops) and len(rows) >= _CHECK_ORDER_FROM:
+            if (rows[1:] >= rows[:-1]).all():  # blocks and sparse features come sorted
+                ends = row_ids.bincount(minlength=height).cumsum(0, dtype=torch.int32)
+                self.pointers, self.columns = F.pad(ends, (1, 0)), column_ids
+                return
+        if zero_loops:  # they are sorted into an extra last row, which is then cut off
+            rows = np.where(rows == columns, np.int32(height), rows)
+        if diagonal:
+            nodes = _arange(diagonal)
+            rows, columns = np.concatenate((rows, nodes)), np.concatenate((columns, nodes))
+        pointers, columns, order = _by_row(rows, columns, _arange(len(rows)), height + zero_loops)
+        if zero_loops:
+            pointers, columns, order = pointers[:-1], columns[: pointers[-2]], order[: pointers[-2]]
+        self.pointers, self.columns = torch.from_numpy(pointers), torch.from_numpy(columns)
+        self.order, self.reorders = torch.from_numpy(order), True
+
+    def load(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        values = values.contiguous() if self.order is None else values.index_select(0, self.order)
+        return self.pointers, self.columns, values
+
+    def sample(self, left: Tensor, right: Tensor) -> Tensor:
+        if (missing := 8 - left.size(1)) > 0:  # narrower rows miss the vector instructions
+            left, right = F.pad(left, (0, missing)), F.pad(right, (0, missing))
+        grouped = csr.sample(self.pointers, self.columns, left, right)
+        if self.order is None:
+            return grouped
+        return grouped.new_zeros(self.size).index_add_(0, self.order, grouped)
+
+
+def _multiply(x: Tensor, matrix: tuple[Tensor, Tensor, Tensor], piece: bool = False) -> Tensor:
+    pointers, columns, values = matrix
+    count, width = pointers.numel() - 1, x.shape[1]
+    double = x.dtype is torch.float64  # for which `embedding_bag` has no tuned kernel
+    if not piece and count * width * (8 if double else 4) >= buffers.LARGE:
+        return buffers.by_rows(
+            lambda *rows: _multiply(x, _part(matrix, *rows), True), count, width, x
+        )
+    if (
+        width <= (16 if double else 7)
+        and _MKL
+        and (double or values.numel() > max(4 * count, _MANY))
+    ):
+        return csr.BACKEND.multiply(x, (csr.matrix(*matrix, (count, len(x))), count))
+    if double:
+        return torch.sparse.mm(csr.matrix(*matrix, (count, len(x))), x, "sum")
+    return torch.embedding_bag(x, columns, pointers, False, 0, False, values, True)[0]
+
+
+def _part(
+    matrix: tuple[Tensor, Tensor, Tensor], start: int, stop: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    pointers, columns, values = matrix
+    first, last = int(pointers[start]), int(pointers[stop])
+    return pointers[start : stop + 1] - first, columns[first:last], values[first:last]
+
+
+BACKEND = Backend(BagLayout, _multiply)

@@ -1,0 +1,1 @@
+"""`Operator`: how its matrix is prepared, which route a product takes, and the gradients."""

@@ -1,0 +1,151 @@
+"""An operator for the length of one call, in which the mode and the dtype are known."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from gcn_ext.core.conventions import UNNORMALISED
+from gcn_ext.core.protocols import Basis, Bias, Coefficients, Scalar, Term, Weight
+from gcn_ext.graph import features
+from gcn_ext.graph.graph import Graph
+from gcn_ext.kernels.dense import linear as dense
+from gcn_ext.kernels.dense.sums import add_terms
+from gcn_ext.kernels.sparse.backend import Backend
+from gcn_ext.operator import polynomial
+from gcn_ext.operator.assemble import Recipe, prepare
+from gcn_ext.operator.matrix import Matrix
+from gcn_ext.operator.routes import Route, choose_route
+from gcn_ext.runtime.autocast import autocast_dtype
+from gcn_ext.runtime.mode import Mode
+
+
+class BoundOperator:
+    """What a filter is given: `core.protocols.OperatorLike`, which says what each method means.
+
+    A layer makes one at each call, and an `Operator` at each product. It checks no argument.
+
+    Args:
+        graph: The graph for this call.
+        recipe: How its matrix is made.
+        dtype: That of the features. The matrix has at least float32.
+        mode: The call's mode.
+        framework: Gives the backend of a layer's framework for a device.
+        matrix: The matrix, if the caller has it already.
+    """
+
+    transposed = False
+    commutes = True
+    observer: Route | None = None  # a route that shows each message to hooks or to an explainer
+
+    def __init__(
+        self,
+        graph: Graph,
+        recipe: Recipe,
+        dtype: torch.dtype,
+        mode: Mode,
+        framework: Callable[[torch.device], Backend] | None = None,
+        matrix: Matrix | None = None,
+    ) -> None:
+        self.graph, self.recipe, self.mode, self.framework = graph, recipe, mode, framework
+        self.dtype = dtype if dtype is torch.float64 else torch.float32
+        self.traced = mode.traced
+        # Compiled code may leave it to a custom operator, which prepares it outside the trace.
+        self.matrix = (
+            matrix if matrix or mode.compiled else prepare(graph, recipe, self.dtype, mode)
+        )
+
+    def prepared(self) -> Matrix:
+        if self.matrix is None:
+            self.matrix = prepare(self.graph, self.recipe, self.dtype, self.mode)
+        return self.matrix
+
+    def replace(self, matrix: Matrix | None, transposed: bool, mode: Mode) -> "BoundOperator":
+        other = BoundOperator(self.graph, self.recipe, self.dtype, mode, self.framework, matrix)
+        other.transposed, other.commutes, other.observer = transposed, self.commutes, self.observer
+        return other
+
+    def is_constant(self) -> bool:
+        """Whether no gradient flows into the matrix."""
+        numbers = self.graph.weight, self.recipe.degree, self.recipe.lambda_max
+        return not any(isinstance(t, Tensor) and t.requires_grad for t in numbers)
+
+    @property
+    def per_sample(self) -> bool:
+        return self.graph.weight is not None and self.graph.weight.ndim > 2
+
+    def step(self, x: Tensor, a: Scalar = 1.0, *terms: Term) -> Tensor:
+        if x.layout != torch.strided or x.dtype is not self.dtype:
+            x = x.to_dense().to(self.dtype)
+        if self.transposed:
+            out = self.graph.edges.return_boundary(choose_route(self, x)(self, x))
+        else:
+            x = self.graph.edges.fetch_boundary(x, self.commutes)
+            out = choose_route(self, x)(self, x)
+        return add_terms(out, a, terms, self.mode.eager) if terms or a != 1 else out
+
+    def polynomial(self, x: Tensor, coefficients: Coefficients, basis: Basis) -> Tensor:
+        return polynomial.apply(self, x, coefficients, basis)
+
+    def with_dropout(self, dropout: Callable[[Tensor], Tensor]) -> "BoundOperator":
+        matrix = self.prepared().listed(self.mode)
+        if self.mode.readable:  # one seed then drops the same entries as in the built-in
+            matrix = matrix.without_loops()[0]
+        return self.replace(
+            matrix.with_entries(dropout(matrix.entries())), self.transposed, self.mode
+        )
+
+    def weight_first(
+        self, x: Tensor, weight: Weight, usual: bool = False, terms: int = 1, steps: float = 1
+    ) -> bool:
+        """On a square graph it depends on the widths alone, so that all ranks of a shard agree."""
+        if not self.commutes or not isinstance(weight, Tensor):
+            return usual
+        (outputs, inputs), graph, edges = weight.shape, self.graph, self.graph.edges
+        saved = inputs // terms - steps * outputs  # columns that the sparse product is spared
+        if graph.weight is not None and graph.per_feature:
+            return saved > 0  # DGL's weights per feature fit the narrower side
+        if edges.kind != "square" and x.layout != torch.strided:
+            return True
+        if edges.kind != "square" and self.mode.eager:
+            # Going first, the weight is also applied to a block's surplus sources. In units of a
+            # dense multiplication, a sparse one costs about 4, and reading a feature about 8.
+            surplus = max(edges.num_src - edges.num_dst, 0) / max(edges.size, 1)
+            saved = 4 * saved - surplus * inputs * (outputs + 8)
+        # Sums may lie outside float16's range, so multiplying them would lose the tensor cores.
+        return saved > 0 or (self.mode.gpu and autocast_dtype(x) == torch.float16)
+
+    def linear(self, x: Tensor, weight: Weight, bias: Bias = None) -> Tensor:
+        return linear(x, weight, bias, self.mode)
+
+    def linear_of_sums(self, sums: Tensor, weight: Weight, bias: Bias = None) -> Tensor:
+        if not isinstance(weight, Tensor):
+            return linear(sums, weight, bias, self.mode)
+        if (dtype := weight.dtype) is not torch.float16 and autocast_dtype(
+            sums
+        ) is not torch.float16:
+            return linear(sums if sums.dtype is dtype else sums.to(dtype), weight, bias, self.mode)
+        with torch.autocast(sums.device.type, enabled=False):
+            return linear(sums, weight.to(sums.dtype), bias, self.mode)
+
+    def add(self, out: Tensor, a: Scalar, *terms: Term) -> Tensor:
+        return add_terms(out, a, terms, self.mode.eager)
+
+
+def linear(x: Tensor, weight: Weight, bias: Bias, mode: Mode) -> Tensor:
+    """X Wᵀ + b, as a new tensor. Features that are mostly zeros are multiplied as a graph is."""
+    if not isinstance(weight, Tensor):  # the copy is because a hook may have kept the result
+        return add_terms(weight(x).clone(), 1.0, [(1.0, bias)], mode.eager)
+    if bias is not None and bias.dtype != weight.dtype:
+        bias = bias.to(weight.dtype)
+    if not mode.eager:
+        return F.linear(x.to_dense(), weight, bias)
+    size, is_sparse = x.numel(), x.layout != torch.strided
+    if not is_sparse and x.ndim == 2 and size * weight.shape[0] < dense.TUNED_FROM:
+        return F.linear(x, weight, bias)
+    if is_sparse or size >= features.SEARCH_FROM:
+        if (graph := features.for_product(x, weight, mode)) is not None:
+            X = BoundOperator(graph, Recipe(UNNORMALISED), x.dtype, mode)
+            return X.step(dense.transposed(weight), 1.0, (1.0, bias))
+    return dense.linear(x, weight, bias)

@@ -1,0 +1,128 @@
+"""The fused product as an operator that `torch.compile` does not look into, and so keeps fast.
+
+An operator takes only tensors and plain values. So the traced side takes a graph apart into those,
+and the side that runs finds the graph again, as an eager call would.
+"""
+
+import ast
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from gcn_ext.core.conventions import UNNORMALISED, Convention
+from gcn_ext.core.normalise import Factors
+from gcn_ext.graph.edges import Edges, Kind
+from gcn_ext.graph.graph import Graph, find_held
+from gcn_ext.graph.ids import Ids
+from gcn_ext.kernels.sparse import cpu
+from gcn_ext.operator import product
+from gcn_ext.operator.assemble import Recipe
+from gcn_ext.operator.matrix import Matrix
+from gcn_ext.runtime.autograd import Context, Gradients, is_recording
+from gcn_ext.runtime.mode import HAS_CUSTOM_OPS, Mode, find_mode
+
+if TYPE_CHECKING:
+    from gcn_ext.operator.bound import BoundOperator
+
+_PROPAGATE = (
+    "(Tensor x, Tensor src, Tensor dst, Tensor? weight, Tensor? batch, Tensor? degree,"
+    " Tensor? lambda_tensor, str? rule, str? lambda_name, float[]? lambda_numbers, str kind,"
+    " SymInt num_src, SymInt num_dst, bool transposed) -> Tensor"
+)
+_SAMPLE = "(Tensor left, Tensor right, Tensor src, Tensor dst, str kind) -> Tensor"
+
+
+def takes_recipe(M: "BoundOperator") -> bool:
+    """Whether the matrix can be prepared outside the trace, and so be kept between calls."""
+    if M.matrix is not None or (is_recording() and not M.is_constant()):
+        return False
+    # On a GPU, checking the contents of a graph that is not held would make the host wait.
+    on_time = not M.mode.gpu or (M.graph.held and M.graph.edges.device.type == "cuda")
+    return on_time and _is_one_list(M.graph.edges, M.graph.weight)
+
+
+def takes_values(matrix: Matrix, mode: Mode) -> bool:
+    return not mode.gpu and _is_one_list(matrix.edges, matrix.factors.values)
+
+
+def _is_one_list(edges: Edges, values: Tensor | None) -> bool:
+    return edges.is_list and (values is None or values.ndim == 1)
+
+
+def multiply_by_recipe(M: "BoundOperator", x: Tensor) -> Tensor:
+    graph, edges, (rule, degree, given) = M.graph, M.graph.edges, M.recipe
+    tensor = given if isinstance(given, Tensor) else None
+    name = given if isinstance(given, str) else "one" if isinstance(given, float) else None
+    numbers = list(given) if isinstance(given, tuple) else [given] if name == "one" else None
+    tensors = *edges.tensors, graph.weight, graph.batch, degree, tensor
+    options = str(tuple(rule)), name, numbers, edges.kind, edges.num_src, edges.num_dst
+    return torch.ops.gcn_ext.propagate(x, *tensors, *options, M.transposed)
+
+
+def multiply_by_values(matrix: Matrix, transposed: bool, x: Tensor) -> Tensor:
+    """The product with the values on the edges alone, which get a gradient."""
+    edges = matrix.edges
+    tensors = *edges.tensors, matrix.factors.values, None, None, None
+    options = None, None, None, edges.kind, edges.num_src, edges.num_dst
+    return torch.ops.gcn_ext.propagate(x, *tensors, *options, transposed)
+
+
+@torch.no_grad()
+def _propagate(x: Tensor, src: Tensor, dst: Tensor, weight: Tensor | None, *rest: Any) -> Tensor:
+    from gcn_ext.operator.bound import BoundOperator  # it imports this module, for its routes
+
+    batch, degree, tensor, rule, name, numbers, kind, num_src, num_dst, transposed = rest
+    ids, mode = Ids((src, dst), "src_dst", (num_src, num_dst), kind), find_mode(x.device)
+    if rule is None:
+        graph, recipe = Graph.read(ids, None, mode), Recipe(UNNORMALISED)
+        values = None if weight is None else weight.detach()
+        matrix = Matrix(graph.edges, x.dtype, Factors(values))
+    else:
+        held = find_held((src, dst, weight, batch), kind, (num_src, num_dst))
+        graph = held or Graph.read(ids, weight, mode).with_batch(batch, mode)
+        if numbers is not None:
+            name = numbers[0] if name == "one" else tuple(numbers)
+        lambda_max = name if tensor is None else tensor
+        recipe, matrix = Recipe(Convention(*ast.literal_eval(rule)), degree, lambda_max), None
+    M = BoundOperator(graph, recipe, x.dtype, mode, None, matrix)
+    M.transposed = transposed
+    return M.step(x).contiguous()
+
+
+def _shape_of_result(x: Tensor, *rest: Any) -> Tensor:
+    *_, num_src, num_dst, transposed = rest
+    return x.new_empty(*x.shape[:-2], num_src if transposed else num_dst, x.size(-1))
+
+
+def _save(ctx: Context, inputs: tuple[object, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0] if ctx.needs_input_grad[3] else None, *inputs[1:7])
+    *ctx.options, ctx.transposed = inputs[7:]
+
+
+def _backward(ctx: Context, grad: Tensor) -> Gradients:
+    (x, *tensors), grad_x, grad_values = ctx.saved_tensors, None, None
+    if ctx.needs_input_grad[0]:
+        grad_x = torch.ops.gcn_ext.propagate(grad, *tensors, *ctx.options, not ctx.transposed)
+    if ctx.needs_input_grad[3]:
+        pair = [t.movedim(-2, 0).flatten(1) for t in ((x, grad) if ctx.transposed else (grad, x))]
+        grad_values = torch.ops.gcn_ext.sample(*pair, *tensors[:2], ctx.options[3])
+    return grad_x, None, None, grad_values, *[None] * 10
+
+
+def _sample(left: Tensor, right: Tensor, src: Tensor, dst: Tensor, kind: Kind) -> Tensor:
+    ids = Ids((src, dst), "src_dst", (len(right), len(left)), kind)
+    edges = Graph.read(ids, None, find_mode(src.device)).edges
+    return product.sample(left, right, Matrix(edges, left.dtype, Factors(None)), cpu.BACKEND)
+
+
+if HAS_CUSTOM_OPS:
+    # It keeps what it allocates and finds graphs by their address, which a CUDA graph forbids.
+    _TAGS = [torch.Tag.cudagraph_unsafe] if hasattr(torch.Tag, "cudagraph_unsafe") else []
+    torch.library.define("gcn_ext::propagate", _PROPAGATE, tags=_TAGS)
+    torch.library.impl("gcn_ext::propagate", "default", _propagate)
+    torch.library.register_fake("gcn_ext::propagate", _shape_of_result)
+    torch.library.register_autograd("gcn_ext::propagate", _backward, setup_context=_save)
+    torch.library.define("gcn_ext::sample", _SAMPLE)
+    torch.library.impl("gcn_ext::sample", "cpu", _sample)
+    torch.library.register_fake("gcn_ext::sample", lambda x, _, src, *__: x.new_empty(src.shape))

@@ -1,0 +1,155 @@
+"""A graph's matrix, as something for a user to hold and multiply by."""
+
+import functools
+import weakref
+from collections import OrderedDict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.hooks import unserializable_hook
+
+from gcn_ext import checks
+from gcn_ext.core.conventions import LAPLACIANS, VARIANTS
+from gcn_ext.core.scatter import sum_dtype
+from gcn_ext.graph.edges import Edges
+from gcn_ext.graph.graph import Graph
+from gcn_ext.graph.weights import current_values
+from gcn_ext.operator.assemble import Recipe, prepare
+from gcn_ext.operator.bound import BoundOperator
+from gcn_ext.operator.lambda_max import Lambda, LambdaMax, read_lambda
+from gcn_ext.operator.stale import refuse_changes
+from gcn_ext.operator.variants import variant_rule
+from gcn_ext.runtime.autograd import Memo, hooks_saved_tensors, is_batched, is_recording, remember
+from gcn_ext.runtime.entry import HasEdges, entry
+from gcn_ext.runtime.mode import Mode, find_mode
+
+
+class Operator(HasEdges):
+    """A matrix made from a `Graph`, by `Graph.operator` or `Graph.scaled_laplacian`.
+
+    `M @ x` is `M.to_dense() @ x`, in value, shape and gradients, without the dense matrix. It
+    chooses its route and dtype at each product, so one that is held works in any later mode.
+    """
+
+    __module__ = "gcn_ext"
+
+    edges: Edges
+    graph: Graph  # with the values that its weights had when this was made
+    _matrices: Memo | None  # by dtype, unless it was made in a mode that allows no caching
+    _transposed = False
+
+    def __init__(
+        self, graph: Graph, variant: str, scaled: bool = False, lambda_max: LambdaMax = None
+    ) -> None:
+        checks.choice("variant", variant, LAPLACIANS if scaled else VARIANTS)
+        given: Lambda | None = None
+        if scaled:
+            checks.square("Graph", graph.edges.kind, "A scaled Laplacian")
+            given = "default" if lambda_max is None else read_lambda(lambda_max, samples=True)
+        mode = find_mode(graph.edges.device)
+        now, copy = graph.current(mode), given.clone() if isinstance(given, Tensor) else given
+        if graph.followed and now.weight is not None and now.matrices is None:
+            now = Graph.of(now.edges, now.weight.clone(), now.batch, now.signed, now.origin, False)
+        self._set(now, variant, copy, mode)
+
+        if mode.eager and graph.followed and now.weight is not None:
+            read = functools.partial(current_values, layout=graph.followed.layout)
+            refuse_changes("weights", graph.followed.source, now.weight, now.edges, read)
+        if mode.eager and isinstance(given, Tensor) and isinstance(copy, Tensor):
+            refuse_changes("values of `lambda_max`", given, copy, now.edges, Tensor.detach)
+
+    def _set(self, graph: Graph, variant: str, lambda_max: Lambda | None, mode: Mode) -> None:
+        self.graph, self.edges, self._variant = graph, graph.edges, variant
+        self._recipe = Recipe(variant_rule(variant, graph), None, lambda_max)
+        self._dtype = torch.float32 if graph.weight is None else sum_dtype(graph.weight.dtype)
+        self._matrices = None
+        if not mode.caches:
+            return
+        matrix = prepare(graph, self._recipe, self._dtype, mode)
+        self._matrices = OrderedDict({self._dtype: matrix})  # a dict cannot be referred to weakly
+        # A backward pass frees what autograd saved of a learnable matrix, so it is then made again.
+        matrices = weakref.ref(self._matrices)
+        for tensor in self._learnable() if is_recording() else []:
+            tensor.register_hook(unserializable_hook(lambda _: (matrices() or {}).clear()))
+
+    def _learnable(self) -> list[Tensor]:
+        numbers = self.graph.weight, self._recipe.lambda_max
+        return [t for t in numbers if isinstance(t, Tensor) and t.requires_grad]
+
+    def bind(self, dtype: torch.dtype, mode: Mode) -> BoundOperator:
+        """This operator for one call, on features of `dtype`."""
+        graph, recipe, dtype, matrix = self.graph, self._recipe, sum_dtype(dtype), None
+        # Activation checkpointing needs its two runs to save the same tensors, so both assemble.
+        if self._matrices is not None and mode.eager:
+            if self._learnable() and hooks_saved_tensors():
+                pass
+            elif (matrix := self._matrices.get(dtype)) is None and mode.caches:
+                make = functools.partial(prepare, graph, recipe, dtype, mode)
+                matrix = remember(self._matrices, dtype, make)
+        bound = BoundOperator(graph, recipe, dtype, mode, None, matrix)
+        bound.transposed = self._transposed
+        return bound
+
+    def bind_to(self, x: Tensor) -> BoundOperator:
+        """Check the features `x`, and return this operator for one call on them."""
+        checks.features("x", x)
+        shape, mode = self.shape, find_mode(self.edges.device)
+        checks.device("x", x.device, self.edges.device)
+        checks.rows("x", x, shape[-1])
+        checks.samples("x", x, shape[:-2], least=2)
+        if mode.eager and x.layout == torch.strided and is_batched(x):  # in a user's backward pass
+            mode = Mode()
+        return self.bind(x.dtype, mode)
+
+    @property
+    def shape(self) -> torch.Size:
+        """[destinations, sources], after a batch dimension if there are weights per sample."""
+        edges, weight = self.edges, self.graph.weight
+        sizes = edges.num_dst, edges.num_rows
+        samples = () if weight is None else weight.shape[:-2]
+        return torch.Size((*samples, *(sizes[::-1] if self._transposed else sizes)))
+
+    @property
+    def T(self) -> "Operator":
+        """The transpose, of each sample's matrix if there are several."""
+        other = object.__new__(Operator)
+        other.graph, other.edges, other._variant = self.graph, self.edges, self._variant
+        other._recipe, other._dtype, other._matrices = self._recipe, self._dtype, self._matrices
+        other._transposed = not self._transposed
+        return other
+
+    @entry
+    def matmul(self, x: Tensor) -> Tensor:
+        """`M @ x` for `x` of [N], [N, F] or [..., N, F], in a form that `torch.compile` traces."""
+        if isinstance(x, Tensor) and x.ndim == 1:
+            return self.matmul(checks.floating("x", x).unsqueeze(1)).squeeze(-1)
+        return self.bind_to(x).step(x).to(x.dtype).contiguous()
+
+    __matmul__ = matmul
+
+    @entry
+    def to_dense(self, dtype: torch.dtype | None = None) -> Tensor:
+        """The matrix itself, by default in float64 if the weights are, and otherwise in float32."""
+        if dtype is not None and dtype not in checks.FLOATS:
+            raise TypeError(f"`dtype` must be None or a floating-point dtype, but got {dtype}.")
+        self.edges.require_whole("A dense operator", "Multiply by it instead.")
+        if self.graph.per_feature:
+            raise ValueError("Weights per feature make no single matrix. Multiply by it instead.")
+        dtype = dtype or self._dtype
+        dense = self.bind(dtype, find_mode(self.edges.device)).prepared().to_dense()
+        return (dense.mT if self._transposed else dense).to(dtype, copy=True)
+
+    def __repr__(self) -> str:
+        name = "scaled " * (self._recipe.lambda_max is not None) + self._variant
+        return f"Operator({name!r}, shape={list(self.shape)})" + ".T" * self._transposed
+
+    def __getstate__(self) -> dict[str, object]:
+        recipe = {"variant": self._variant, "lambda_max": self._recipe.lambda_max}
+        return self.graph.__getstate__() | recipe | {"flipped": self._transposed}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        graph = object.__new__(Graph)
+        graph.__setstate__(state)
+        self._set(graph, state["variant"], state["lambda_max"], find_mode(graph.edges.device))
+        self._transposed = state["flipped"]

@@ -1,0 +1,165 @@
+"""The fused product on any backend, its transpose and their gradients.
+
+The sparse product and the sampled dense product are each other's gradients, so gradients of any
+order need nothing else, and none builds an [edges, features] tensor.
+"""
+
+import torch
+from torch import Tensor
+
+from gcn_ext.core.scatter import column
+from gcn_ext.kernels.sparse import cpu
+from gcn_ext.kernels.sparse.backend import Backend, Layout, Positions
+from gcn_ext.operator.matrix import Matrix
+from gcn_ext.runtime.autocast import full_precision
+from gcn_ext.runtime.autograd import Context, Gradients, is_batched, release
+
+
+def multiply(x: Tensor, matrix: Matrix, transposed: bool, backend: Backend) -> Tensor:
+    """`matrix @ x` or `matrix.T @ x` for `x` of [N, F], or of [N, C, F] for entries of [E, C]."""
+    if torch.is_grad_enabled():
+        if not matrix.reused and (matrix.is_learnable() or (x.requires_grad and matrix.borrowed)):
+            return _Product.apply(x, matrix.derived(Matrix.entries), matrix, transposed, backend)
+        if x.requires_grad:
+            return _Product.apply(x, None, matrix, transposed, backend)
+    return _run_kernel(x, matrix, transposed, backend)
+
+
+def _run_kernel(x: Tensor, matrix: Matrix, transposed: bool, backend: Backend) -> Tensor:
+    if (loaded := matrix.memo.get((backend.layout, transposed))) is None:
+        loaded = _load(matrix, transposed, backend)
+    if not loaded or not x.numel():
+        size = matrix.edges.num_src if transposed else matrix.edges.num_dst
+        return x.new_zeros(size, *x.shape[1:])
+    return backend.multiply((x.detach() if x.requires_grad else x).contiguous(), loaded)
+
+
+def _load(matrix: Matrix, transposed: bool, backend: Backend) -> object:
+    """Hand the matrix to the backend, and keep the result. That is False if it has no entries."""
+    edges = matrix.edges
+    loaded: object
+    if (arrays := matrix.in_numpy) is not None and backend is cpu.BACKEND:
+        src, dst, values = arrays
+        ends = (
+            (src, dst, values, edges.num_src) if transposed else (dst, src, values, edges.num_dst)
+        )
+        loaded = len(values) > 0 and cpu.load_arrays(*ends)
+    else:
+        entries = matrix.derived(Matrix.entries).detach()
+        loaded = len(entries) > 0 and _layout(matrix, transposed, backend).load(entries)
+    matrix.memo[backend.layout, transposed] = loaded
+    if matrix.reused and (backend.layout, not transposed) in matrix.memo:
+        matrix.in_numpy = None  # each direction has its own copy of the entries now
+        matrix.memo.pop(Matrix.entries, None)
+    return loaded
+
+
+def is_loaded(matrix: Matrix, transposed: bool, backend: Backend) -> bool:
+    return (backend.layout, transposed) in matrix.memo
+
+
+def _positions(matrix: Matrix, transposed: bool) -> Positions:
+    edges = matrix.edges
+    src, dst = edges.tensors
+    diagonal = edges.num_dst if matrix.has_diagonal else 0
+    zero_loops = edges.has_loops and matrix.factors.diagonal is not None
+    if transposed:
+        return Positions(src, dst, (edges.num_src, edges.num_dst), diagonal, zero_loops)
+    return Positions(dst, src, (edges.num_dst, edges.num_src), diagonal, zero_loops)
+
+
+def _layout(matrix: Matrix, transposed: bool, backend: Backend) -> Layout:
+    """The entries' sorted order, made on first use. Inference never needs the transpose's."""
+    positions, memo = _positions(matrix, transposed), matrix.edges.memo
+    key = backend.layout, transposed, positions.diagonal, positions.zero_loops
+    if (layout := memo.get(key)) is None:
+        layout = backend.layout(positions)
+        if matrix.shares_layout:
+            memo[key] = layout
+    return layout
+
+
+def _multiply_gradient(grad: Tensor, matrix: Matrix, transposed: bool, backend: Backend) -> Tensor:
+    """`multiply` in a backward pass. That may run under vmap, where no kernel can."""
+    if not is_batched(grad):
+        return multiply(grad, matrix, transposed, backend)
+    positions, entries = _positions(matrix, transposed), matrix.derived(Matrix.entries)
+    rows, columns = positions.listed()
+    factors = column(entries, grad) if grad.ndim == 2 else entries.unsqueeze(-1)
+    messages = factors * grad.index_select(0, columns.long())
+    zeros = messages.new_zeros(positions.shape[0], *grad.shape[1:])
+    return zeros.index_add(0, rows.long(), messages)
+
+
+class _Product(torch.autograd.Function):
+    """`entries` are the matrix's own. They are passed if autograd has to know of them."""
+
+    @staticmethod
+    def forward(
+        ctx: Context,
+        x: Tensor,
+        entries: Tensor | None,
+        matrix: Matrix,
+        transposed: bool,
+        backend: Backend,
+    ) -> Tensor:
+        if entries is not None:
+            ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, entries)
+        ctx.call = matrix, transposed, backend
+        return _run_kernel(x, matrix, transposed, backend)
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> Gradients:
+        x, entries = ctx.saved_tensors or (None, None)
+        matrix, transposed, backend = release(ctx, "call")
+        if entries is not None and entries is not matrix.memo[Matrix.entries]:
+            matrix = matrix.with_entries(entries)  # a hook has stored or recomputed them
+        grad_x = grad_entries = None
+        if ctx.needs_input_grad[0]:
+            grad_x = _multiply_gradient(grad, matrix, not transposed, backend)
+        if x is not None:
+            left, right = (x, grad) if transposed else (grad, x)
+            if is_batched(grad):
+                grad_entries = _sample_per_edge(left, right, matrix)
+            else:
+                grad_entries = _Sample.apply(left, right, matrix, backend)
+        return grad_x, grad_entries, None, None, None
+
+
+@full_precision
+def sample(left: Tensor, right: Tensor, matrix: Matrix, backend: Backend) -> Tensor:
+    """The entries of `left @ right.T` where `matrix` has its own."""
+    positions = _positions(matrix, False)
+    count = len(positions.rows) + positions.diagonal
+    if not count or not left.numel():
+        return left.new_zeros(count, *left.shape[1:-1])
+    if left.shape[1:] == (1,):  # two gathers are faster than any sampled product
+        rows, columns = positions.listed()
+        return left.flatten().index_select(0, rows) * right.flatten().index_select(0, columns)
+    layout, left, right = _layout(matrix, False, backend), left.detach(), right.detach()
+    # Edges often come sorted by source, and the transpose then has them in their own order.
+    if layout.reorders and not (of_transpose := _layout(matrix, True, backend)).reorders:
+        layout, left, right = of_transpose, right, left
+    return layout.sample(left.contiguous(), right.contiguous())
+
+
+def _sample_per_edge(left: Tensor, right: Tensor, matrix: Matrix) -> Tensor:
+    rows, columns = _positions(matrix, False).listed()
+    return (left.index_select(0, rows.long()) * right.index_select(0, columns.long())).sum(-1)
+
+
+class _Sample(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Context, left: Tensor, right: Tensor, matrix: Matrix, backend: Backend
+    ) -> Tensor:
+        ctx.save_for_backward(left, right)
+        ctx.call = matrix, backend
+        return sample(left, right, matrix, backend)
+
+    @staticmethod
+    def backward(ctx: Context, grad: Tensor) -> Gradients:
+        (left, right), (matrix, backend) = ctx.saved_tensors, release(ctx, "call")
+        matrix = matrix.with_entries(grad)
+        grad_left = _multiply_gradient(right, matrix, False, backend)
+        return grad_left, _multiply_gradient(left, matrix, True, backend), None, None

@@ -1,0 +1,125 @@
+"""The routes by which a product can run, and the one function that chooses among them."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from gcn_ext.core.scatter import column
+from gcn_ext.kernels.sparse import cpu, csr
+from gcn_ext.kernels.sparse.backend import Backend
+from gcn_ext.operator import custom_ops, dense, product, samples
+from gcn_ext.operator.matrix import Matrix
+from gcn_ext.runtime.mode import PLAIN_TENSORS
+
+if TYPE_CHECKING:
+    from gcn_ext.operator.bound import BoundOperator
+
+# A route gives `M @ x` as a new tensor, for `x` of [..., N, F] in the dtype of M.
+Route = Callable[["BoundOperator", Tensor], Tensor]
+
+_DENSE_FROM = 0.5  # the share of all pairs of nodes from which a dense product is faster
+
+
+def choose_route(M: "BoundOperator", x: Tensor) -> Route:
+    """The first row that applies. The manual's page on the architecture has the same table."""
+    mode = M.mode
+    if M.observer is not None:
+        return M.observer
+    if mode.compiled and custom_ops.takes_recipe(M):
+        return custom_ops.multiply_by_recipe
+
+    matrix = M.matrix or M.prepared()
+    # The values of a matrix that is reused are our own plain copy, and have no say in the route.
+    edges, values = matrix.edges, None if matrix.reused else matrix.factors.values
+    if mode.compiled and custom_ops.takes_values(matrix, mode):
+        return compiled_values
+    if mode.kernel == "per_edge" or not edges.checked or type(x) not in PLAIN_TENSORS:
+        return plain
+    if values is not None and type(values) not in PLAIN_TENSORS:
+        return plain
+    if mode.captured and not _is_loaded(M, x):
+        return plain
+    if not edges.is_list:
+        return dense_matrix if matrix.reused else plain
+
+    per_feature = values is not None and edges.is_per_feature(values)
+    is_crowded = edges.size > _DENSE_FROM * edges.num_src * edges.num_dst
+    if mode.kernel == "cpu" and is_crowded and not per_feature:
+        return dense_list
+    if values is not None and (per_feature or x.numel() < 2 * values.numel()):
+        return fused_values
+    return fused
+
+
+def choose_backend(M: "BoundOperator") -> Backend:
+    """The library whose sparse kernels the fused routes call."""
+    if M.framework is None:
+        return cpu.BACKEND if M.mode.kernel == "cpu" else csr.BACKEND
+    # Only DGL takes weights per feature, and it has the best kernel for them.
+    if M.mode.kernel == "cpu" and (M.graph.weight is None or not M.graph.per_feature):
+        return cpu.BACKEND
+    return M.framework(M.graph.edges.device)
+
+
+def _is_loaded(M: "BoundOperator", x: Tensor) -> bool:
+    """Whether nothing is left to prepare. What is prepared under capture is not yet computed."""
+    both = x.requires_grad and torch.is_grad_enabled()
+    sides = [False, True] if both else [M.transposed]
+    return all(product.is_loaded(M.prepared(), side, choose_backend(M)) for side in sides)
+
+
+def fused(M: "BoundOperator", x: Tensor) -> Tensor:
+    """One sparse matrix, with the degrees, the loops and λ multiplied in."""
+    matrix = M.matrix or M.prepared()
+    is_flat = x.ndim == 2 and not matrix.sample_shape
+    return (product if is_flat else samples).multiply(x, matrix, M.transposed, choose_backend(M))
+
+
+def fused_values(M: "BoundOperator", x: Tensor) -> Tensor:
+    """For a matrix that is used once, with fewer features than entries to divide by degrees."""
+    values, backend = M.prepared().derived(_values_alone), choose_backend(M)
+    return _with_factors(M, x, lambda h: samples.multiply(h, values, M.transposed, backend))
+
+
+def compiled_values(M: "BoundOperator", x: Tensor) -> Tensor:
+    """The compiler traces the normalisation, and a custom operator multiplies by the values."""
+    multiply = functools.partial(custom_ops.multiply_by_values, M.prepared(), M.transposed)
+    return _with_factors(M, x, multiply)
+
+
+def plain(M: "BoundOperator", x: Tensor) -> Tensor:
+    """Ordinary torch operations: gather, scale and sum on a list, or `matmul` on a matrix."""
+    edges, values = M.prepared().edges, M.prepared().factors.values
+    return _with_factors(M, x, lambda h: edges.multiply(values, h, M.transposed))
+
+
+def dense_matrix(M: "BoundOperator", x: Tensor) -> Tensor:
+    return dense.multiply_matrix(x, M.prepared(), M.transposed, choose_backend(M))
+
+
+def dense_list(M: "BoundOperator", x: Tensor) -> Tensor:
+    return dense.multiply_list(x, M.prepared(), M.transposed, choose_backend(M))
+
+
+def _values_alone(matrix: Matrix) -> Matrix:
+    return matrix.with_values(matrix.edges, matrix.factors.values)
+
+
+def _with_factors(M: "BoundOperator", x: Tensor, multiply: Callable[[Tensor], Tensor]) -> Tensor:
+    """`M @ x`, where `multiply` applies the edges' values but not the degrees or the diagonal."""
+    matrix = M.prepared()
+    _, dst, src, diagonal = matrix.factors
+    before, after = (dst, src) if M.transposed else (src, dst)
+    out = multiply(x if before is None else x / column(before, x))
+    out = out if after is None else out / column(after, x)
+    if not matrix.has_diagonal:
+        return out
+    # A block or a shard has more sources than destinations, and the diagonal covers the first.
+    size, surplus = matrix.edges.num_dst, matrix.edges.num_src - matrix.edges.num_dst
+    own = column(diagonal, x) * (x.narrow(-2, 0, size) if surplus else x)
+    if M.transposed and surplus:
+        own = torch.nn.functional.pad(own, (0, 0, 0, surplus))
+    return out + own

@@ -1,0 +1,103 @@
+"""What a call may do, given how torch is running it and on which device."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal, NamedTuple, TypeVar
+
+import torch
+
+from gcn_ext import checks
+from gcn_ext.runtime import private
+
+T = TypeVar("T")
+
+# Other subclasses of `Tensor` expect to see each operation, and may lack the ones that kernels use.
+PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+HAS_CUSTOM_OPS = hasattr(torch.library, "custom_op")  # from torch 2.4
+
+
+class Mode(NamedTuple):
+    """`find_mode` gives it once for each call, to be passed down. By default, nothing is allowed.
+
+    | how torch is running              | eager | readable | caches | also     |
+    |-----------------------------------|-------|----------|--------|----------|
+    | as usual                          | yes   | yes      | yes    |          |
+    | capturing a CUDA graph            | yes   |          |        | captured |
+    | forward-mode differentiation      |       | yes      |        |          |
+    | `torch.func`, or the meta device  |       |          |        |          |
+    | `torch.export`, `torch.jit.trace` |       |          |        | traced   |
+    | `torch.compile`                   |       |          |        | traced, compiled |
+    """
+
+    eager: bool = False  # tensors are plain memory, to write over and to hand to any kernel
+    readable: bool = False  # Python may read a tensor's values, and branch on them
+    caches: bool = False  # what this call prepares may be kept for later calls
+    captured: bool = False  # kernels are recorded in a CUDA graph, and nothing is computed yet
+    traced: bool = False  # operations are recorded for other tensors, so sizes may be symbolic
+    compiled: bool = False  # the recording may hold our custom operators
+    gpu: bool = False  # reading a value makes the host wait for the device
+    kernel: Literal["cpu", "framework", "per_edge"] = "per_edge"
+
+    def refuse_recording(self, what: str, fix: str) -> None:
+        """Raise in a trace or a CUDA graph, which would keep this call's data as constants."""
+        if self.traced:
+            raise ValueError(f"{what} cannot be traced or exported. {fix}")
+        self.refuse_capture(what, fix)
+
+    def refuse_capture(self, what: str, fix: str) -> None:
+        if self.captured:
+            raise ValueError(f"{what} cannot be captured in a CUDA graph. {fix}")
+
+
+_CPU = torch.device("cpu")
+_USUAL = Mode(eager=True, readable=True, caches=True, kernel="cpu")
+_chosen_kernel: ContextVar[str] = ContextVar("gcn_ext_kernel", default="auto")
+
+
+def find_mode(device: torch.device) -> Mode:
+    """The mode of a call whose tensors are on `device`."""
+    if private.is_compiling() or private.compiler_hook():
+        compiled = HAS_CUSTOM_OPS and not (private.is_exporting() or private.is_transformed())
+        return Mode(traced=True, compiled=compiled, gpu=device.type != "cpu")
+    chosen, transformed = _chosen_kernel.get(), private.is_transformed()
+    watched = private.count_dispatch_modes() or private.is_jit_tracing()
+    if device == _CPU and chosen == "auto" and not (transformed or watched):
+        return _USUAL
+
+    kind = device.type
+    traced, captured = bool(watched) and private.is_traced(), is_capturing(device)
+    has_values = not traced and kind != "meta"
+    eager = has_values and not transformed and (not watched or private.KNOWS_DISPATCH_MODES)
+    readable = has_values and not captured and not private.is_in_torch_func()
+    gpu = kind != "cpu" or chosen == "framework"
+    fuses = eager and chosen != "per_edge" and kind in ("cpu", "cuda")
+    kernel = ("framework" if gpu else "cpu") if fuses else "per_edge"
+    return Mode(eager, readable, eager and readable, captured, traced, False, gpu, kernel)  # type: ignore[arg-type]
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def outside_compiler(function: Callable[..., T]) -> Callable[..., T]:
+    """`function`, run eagerly even if its caller is being compiled. It must find its own mode."""
+    inside = private.is_compiling() or private.compiler_hook()
+    return torch.compiler.disable(function) if inside else function
+
+
+@contextmanager
+def use_kernel(name: str) -> Iterator[None]:
+    """Choose how the products that this thread asks for inside a `with` block are computed.
+
+    Args:
+        name: `"auto"` is the tuned kernel on the CPU and the framework's on a GPU.
+            `"framework"` is a GPU's route on any device: PyG's `spmm`, DGL's `gspmm`, or outside
+            our layers torch's CSR product. `"per_edge"` is plain message passing.
+    """
+    checks.choice("name", name, ("auto", "framework", "per_edge"))
+    token = _chosen_kernel.set(name)
+    try:
+        yield
+    finally:
+        _chosen_kernel.reset(token)

@@ -1,0 +1,1 @@
+"""`convert`, `revert` and `compare`."""
