@@ -10,17 +10,15 @@ import subprocess
 import sys
 import warnings
 
-import contenders
-import graphs
-import rows
 import torch
 import torch_geometric.nn as pyg
-from contenders import dgl
 from torch_geometric.data import Data
 from torch_geometric.transforms import LaplacianLambdaMax
 
 import gcn_ext
 from gcn_ext import measure
+from harness import contenders, graphs, rows
+from harness.contenders import dgl
 
 CPU = torch.device("cpu")
 

@@ -10,10 +10,10 @@ import traceback
 import warnings
 from pathlib import Path
 
-import report
-import timing
 import torch
-from contenders import dgl_runs_on
+
+from harness import report, timing
+from harness.contenders import dgl_runs_on
 
 # Each is a module. Its docstring heads its report, `rows(setting)` yields each row's name and a
 # function from the setting to its result, and it names its `BASELINES` and default `SECONDS`.
@@ -39,7 +39,7 @@ def arguments():
 
 def run(title, args):
     """Run one suite and write its report. Returns the rows that were chosen, and that failed."""
-    suite = importlib.import_module(title)
+    suite = importlib.import_module(f"suites.{title}")
     setting = timing.Setting(
         args.device,
         getattr(torch, args.dtype),

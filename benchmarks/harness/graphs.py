@@ -3,11 +3,12 @@
 from functools import cache
 from typing import NamedTuple
 
-import data
 import torch
 from torch import Tensor
 from torch_geometric.loader import DataLoader
 from torch_geometric.utils import dropout_edge, remove_self_loops, to_undirected
+
+from harness import data
 
 FRESH = 40  # graphs that a fresh-graph row cycles through, each rebuilt whenever its turn comes
 

@@ -6,10 +6,10 @@ Blocks are sampled from tolokers. The floor is the row's dense products alone.
 
 from functools import partial
 
-import graphs
-import layers
-from contenders import BUILTINS, DEFAULT
-from rows import blocks, cheb, gcn
+from harness import graphs
+from harness.contenders import BUILTINS, DEFAULT
+from harness.rows import blocks, cheb, gcn
+from suites import layers
 
 SECONDS = 2
 BASELINES = DEFAULT, "DGL"

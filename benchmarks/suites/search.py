@@ -10,16 +10,14 @@ import random
 from functools import partial
 from typing import NamedTuple
 
-import data
-import graphs
-import relatives
-import report
-import timing
 import torch
 import torch_geometric.nn as pyg
-from contenders import BUILTINS, dgl
-from programs import converted
-from relatives import Kind
+
+from harness import data, graphs, report, timing
+from harness.contenders import BUILTINS, dgl
+from suites import relatives
+from suites.programs import converted
+from suites.relatives import Kind
 
 SECONDS = 1
 BASELINES = (report.REPLACED,)

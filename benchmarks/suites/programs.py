@@ -3,7 +3,8 @@
 A step includes the loss, the optimiser and any negative sampling. Batches are collated and moved to
 the device outside the time. Each is made of new tensors or a new DGL graph and is used once, so
 neither side can reuse what it prepared for a batch. The share is the part of the built-in's step
-that its graph layers take, forward and backward. The first step, on a new graph, is timed once.
+that its graph layers take, forward and backward, as `gcn_ext.compare` times them. The first step,
+on a new graph, is timed once.
 """
 
 import copy
@@ -12,21 +13,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import data
-import graphs
-import models
-import report
-import share
-import timing
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
-from contenders import BUILTINS, dgl, needs_dgl
 from torch_geometric.data import Batch
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import negative_sampling, to_torch_csr_tensor, to_undirected
 
 import gcn_ext
+from harness import data, graphs, report, timing
+from harness.contenders import BUILTINS, dgl, needs_dgl
+from suites import models
 
 SECONDS = 1
 BASELINES = (report.REPLACED,)
@@ -225,10 +222,31 @@ def _step(program, model, training=False):
     return timing.Fed(step, program.batches()) if program.batches else step
 
 
+class _WithLoss(torch.nn.Module):
+    def __init__(self, program):
+        super().__init__()
+        self.model, self.run = copy.deepcopy(program.model), program.run
+        self.requires_grad_(bool(program.adam)).train(bool(program.adam))
+
+    def forward(self, *batch):
+        out, loss = self.run(self.model, *batch)
+        return out if loss is None else loss
+
+
+def _seconds_in_graph_layers(program):
+    batch = next(program.batches()) if program.batches else ()
+    found = gcn_ext.compare(_WithLoss(program), *batch)
+    return found.share * found.builtin_seconds
+
+
 def converted(model):
     """A converted copy, and a cell that says how many of its graph layers `convert` took."""
     twin = copy.deepcopy(model)
-    kinds = {layer: type(layer) for layer in share.graph_layers(twin)}
+    kinds = {
+        layer: type(layer)
+        for layer in twin.modules()
+        if isinstance(layer, pyg.MessagePassing) or "dgl.nn.pytorch.conv" in type(layer).__module__
+    }
     gcn_ext.convert(twin)
     taken = sum(type(layer) is not kind for layer, kind in kinds.items())
     return twin, {"layers converted": f"{taken} of {len(kinds)}"}
@@ -241,7 +259,7 @@ def _measure(build, ours, setting):
     makers = {ours: partial(_step, program, twin), builtin: partial(_step, program, model)}
     steps = timing.checked(makers, setting, warm=2)
     times = timing.race(steps, setting, rounds=5)
-    part = share.of_step(model, partial(timing.once, steps[builtin], setting), setting.device)
+    part = min(_seconds_in_graph_layers(program) / times[builtin], 1)
     first = {}
     for name, trained in (ours, twin), (builtin, model):
         first[name] = timing.once(_step(build(setting), trained, training=True), setting)

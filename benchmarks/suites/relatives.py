@@ -10,16 +10,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import graphs
-import report
-import timing
 import torch
 import torch_geometric.nn as pyg
-from contenders import DEFAULT, csr, dgl, dgl_graph, edge_list, needs_dgl
-from rows import medium
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 import gcn_ext
+from harness import graphs, report, timing
+from harness.contenders import DEFAULT, csr, dgl, dgl_graph, edge_list, needs_dgl
+from harness.rows import medium
 
 SECONDS = 0.5
 BASELINES = report.FASTEST, report.REPLACED

@@ -6,9 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-import contenders
-import data
-import graphs
 import torch
 import torch.nn.functional as F
 from torch_geometric.utils import remove_self_loops
@@ -16,6 +13,7 @@ from torch_geometric.utils import remove_self_loops
 from gcn_ext.nn import FeatureDropout
 from gcn_ext.operator.bound import linear
 from gcn_ext.runtime.mode import find_mode
+from harness import contenders, data, graphs
 
 
 class Row(NamedTuple):

@@ -7,13 +7,11 @@ rows with Cora's own words, which come as a dense tensor of mostly zeros, and in
 
 from functools import partial
 
-import report
-import timing
-from contenders import BUILTINS, DEFAULT, is_ours
-from rows import ROWS, Problem, drawn
-
 import gcn_ext
 from gcn_ext import measure
+from harness import report, timing
+from harness.contenders import BUILTINS, DEFAULT, is_ours
+from harness.rows import ROWS, Problem, drawn
 
 SECONDS = 3
 BASELINES = report.FASTEST, DEFAULT

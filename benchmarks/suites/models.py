@@ -5,8 +5,9 @@ import itertools
 import torch
 import torch.nn.functional as F
 import torch_geometric.nn as pyg
-from contenders import dgl
 from torch import nn
+
+from harness.contenders import dgl
 
 
 class TwoLayers(nn.Module):

@@ -5,9 +5,10 @@ from importlib.metadata import version
 from statistics import geometric_mean
 from typing import NamedTuple
 
-import data
 import torch
-from contenders import BUILTINS, DENSE, is_ours
+
+from harness import data
+from harness.contenders import BUILTINS, DENSE, is_ours
 
 FASTEST, REPLACED = "the fastest peer", "the built-in"
 

@@ -8,10 +8,10 @@ from collections import deque
 from typing import NamedTuple
 
 import torch
-from contenders import is_ours, needs_dgl
 
 import gcn_ext
 from gcn_ext import measure
+from harness.contenders import is_ours, needs_dgl
 
 TOLERANCES = {torch.float64: 1e-5, torch.float32: 1e-4, torch.bfloat16: 5e-2}
 SLOW = 0.15  # seconds

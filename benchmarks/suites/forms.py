@@ -9,17 +9,14 @@ turns: the quicker of two warm steps counts.
 
 from functools import partial
 
-import contenders
-import graphs
-import report
-import timing
 import torch
 import torch_geometric.nn as pyg
-from contenders import DENSE, Contender, dgl, is_ours, needs_dgl
-from rows import los_loop, medium
 from torch_geometric.utils import to_dense_adj, to_undirected
 
 import gcn_ext
+from harness import contenders, graphs, report, timing
+from harness.contenders import DENSE, Contender, dgl, is_ours, needs_dgl
+from harness.rows import los_loop, medium
 
 SECONDS = 1
 BASELINES = report.FASTEST, report.REPLACED
