@@ -5,6 +5,7 @@ theme:
 nav:
   - Start: index.md
   - Moving from the built-ins: migrating.md
+  - Any PyG layer: any-layer.md
   - Variants: variants.md
   - GCN's relatives: relatives.md
   - Your own layer: graphs.md

@@ -17,14 +17,16 @@ from harness.contenders import dgl_runs_on
 
 # Each is a module. Its docstring heads its report, `rows(setting)` yields each row's name and a
 # function from the setting to its result, and it names its `BASELINES` and default `SECONDS`.
-SUITES = "programs", "layers", "small", "relatives", "forms", "search"
+SUITES = "programs", "layers", "messages", "small", "relatives", "forms", "search"
 
 
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
     choice = parser.add_mutually_exclusive_group().add_argument
-    choice("--suite", nargs="+", choices=SUITES, default=SUITES[:2], help="default: the first two")
+    choice(
+        "--suite", nargs="+", choices=SUITES, default=SUITES[:3], help="default: the first three"
+    )
     choice("--quick", action="store_true", help="a few programs and layer rows, with no compiling")
     add("--device", type=torch.device, default="cpu")
     add("--dtype", choices=["float32", "float64", "bfloat16"], default="float32")

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gcn_ext.runtime.autocast import autocast_dtype
 
+BAD_INPUT = (ValueError, IndexError, TypeError)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)

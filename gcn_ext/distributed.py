@@ -11,7 +11,7 @@ from torch import Tensor
 from gcn_ext import checks
 from gcn_ext.graph import validation, weights
 from gcn_ext.graph.graph import Graph
-from gcn_ext.graph.shard import BAD_INPUT, Group, Plan, Shard, all_gather, raise_first_error
+from gcn_ext.graph.shard import Group, Plan, Shard, all_gather, raise_first_error
 from gcn_ext.runtime.autograd import outside_inference_mode
 from gcn_ext.runtime.mode import find_mode
 
@@ -93,7 +93,7 @@ def _on_all_ranks(step: Callable[[], tuple[T, object]], group: Group) -> tuple[T
     """`step` gives a result to keep and one to share. Bad input in it raises on every rank."""
     try:
         kept, shared = step()
-    except BAD_INPUT as error:
+    except checks.BAD_INPUT as error:
         all_gather(error, group)
         raise
     found = all_gather(shared, group)

@@ -193,9 +193,14 @@ def degree(
 def _graph(
     given: Tensor | Graph, weight: Tensor | None, num_nodes: int | None, batch: Tensor | None
 ) -> Graph:
-    if isinstance(given, Graph) and weight is None and batch is None:
-        return given
-    return Graph(given, weight, num_nodes=num_nodes, batch=batch)  # type: ignore[arg-type]
+    if not isinstance(given, Graph):
+        return Graph(given, weight, num_nodes=num_nodes, batch=batch)
+    if weight is not None or batch is not None or num_nodes not in (None, given.num_nodes):
+        raise ValueError(
+            "A `Graph` has its own `edge_weight`, `num_nodes` and `batch`. Give those to "
+            "`gcn_ext.Graph`, and leave them out here."
+        )
+    return given
 
 
 def _current(held: Graph) -> tuple[Graph, torch.dtype, Mode]:

@@ -193,7 +193,8 @@ def test_nothing_to_convert_is_an_error_and_no_warning(adapter):
     class Own(type(Net(adapter).gcn)):
         pass
 
-    for model in torch.nn.Linear(2, 2), Own(2, 2), gcn_ext.convert(Net(adapter)):
+    subclass = [Own(2, 2)] if adapter.name == "dgl" else []  # in PyG it gets fused messages
+    for model in torch.nn.Linear(2, 2), *subclass, gcn_ext.convert(Net(adapter)):
         with warnings.catch_warnings():
             warnings.simplefilter("error")
             with pytest.raises(ValueError, match="`model` has no built-in layer"):

@@ -22,7 +22,7 @@ def test_snippets_run(page, tmp_path, monkeypatch):
     if torch.__version__ < "2.7" and "torch.export.export" in page.read_text("utf-8"):
         pytest.skip("only eager use is promised on old torch")
     monkeypatch.chdir(tmp_path)
-    names = {"__name__": "snippet"}
+    names = {"__name__": "__main__"}
     for code in SNIPPET.findall(page.read_text("utf-8")):
         if INSTALLED["dgl"] or "dgl" not in code:
             exec(compile(code, str(page), "exec"), names)

@@ -21,6 +21,7 @@ from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.utils import negative_sampling, to_torch_csr_tensor, to_undirected
 
 import gcn_ext
+from gcn_ext import measure
 from harness import data, graphs, report, timing
 from harness.contenders import BUILTINS, dgl, needs_dgl
 from suites import models
@@ -233,10 +234,9 @@ class _WithLoss(torch.nn.Module):
         return out if loss is None else loss
 
 
-def _seconds_in_graph_layers(program):
+def _compared(program):
     batch = next(program.batches()) if program.batches else ()
-    found = gcn_ext.compare(_WithLoss(program), *batch)
-    return found.share * found.builtin_seconds
+    return gcn_ext.compare(_WithLoss(program), *batch)
 
 
 def converted(model):
@@ -252,14 +252,19 @@ def converted(model):
     return twin, {"layers converted": f"{taken} of {len(kinds)}"}
 
 
-def _measure(build, ours, setting):
+def race(build, ours, setting, peaks=False):
     program, builtin = build(setting), BUILTINS[ours]
     model = program.model.to(setting.device, setting.dtype)
     twin, notes = converted(model)
     makers = {ours: partial(_step, program, twin), builtin: partial(_step, program, model)}
     steps = timing.checked(makers, setting, warm=2)
     times = timing.race(steps, setting, rounds=5)
-    part = min(_seconds_in_graph_layers(program) / times[builtin], 1)
+    found = _compared(program)
+    part = min(found.share * found.builtin_seconds / times[builtin], 1)
+    notes["layers converted"] = f"{len(found.layers)} of {notes['layers converted'].split()[-1]}"
+    if peaks:
+        sizes = [measure.peak_bytes(steps[name], setting.device) for name in (ours, builtin)]
+        notes["peak, converted / built-in (MB)"] = " / ".join(f"{n / 1e6:.1f}" for n in sizes)
     first = {}
     for name, trained in (ours, twin), (builtin, model):
         first[name] = timing.once(_step(build(setting), trained, training=True), setting)
@@ -271,4 +276,4 @@ def rows(setting):
     for name, build in PROGRAMS.items():
         if setting.dgl or not needs_dgl(name):
             ours = "gcn_ext.dgl" if needs_dgl(name) else "gcn_ext.pyg"
-            yield name, partial(_measure, build, ours)
+            yield name, partial(race, build, ours)

@@ -6,6 +6,7 @@ once. In a compiled row, both sides are compiled. A built-in whose step takes ov
 times ours, takes no turns: the quicker of two warm steps counts.
 """
 
+import itertools
 import random
 from functools import partial
 from typing import NamedTuple
@@ -30,6 +31,15 @@ KINDS = {
         lambda m, a, b: m.ChebConv(a, b, 3), lambda m, a, b: m.ChebConv(a, b, 3), products=2
     ),
     **relatives.KINDS,
+}
+# These keep their class, and get fused messages where the rule in `pyg/fusion/costs.py` says so.
+FUSED = {
+    "SAGEConv": Kind(lambda m, a, b: m.SAGEConv(a, b), None),
+    "SAGEConv with a maximum": Kind(lambda m, a, b: m.SAGEConv(a, b, aggr="max"), None),
+    "GraphConv": Kind(lambda m, a, b: m.GraphConv(a, b), None),
+    "GATConv": Kind(lambda m, a, b: m.GATConv(a, b), None),
+    "GATConv with 4 heads": Kind(lambda m, a, b: m.GATConv(a, -(-b // 4), heads=4), None),
+    "EdgeConv": Kind(lambda m, a, b: m.EdgeConv(torch.nn.Linear(2 * a, b)), None, products=4),
 }
 # What the built-ins cannot take.
 _UNBATCHED = {"PyG GCN2Conv", "DGL GCN2Conv", "DGL SGConv K=2", "DGL Chebyshev K=3"}
@@ -65,7 +75,7 @@ class Case(NamedTuple):
     def work(self):
         (a, b), samples = self.widths, torch.Size(self.batch).numel()
         each = (self.edges + 4 * self.nodes) * (max(a, b) + 8) + self.nodes * a * b / 50
-        return KINDS[self.kind].products * samples * each
+        return (KINDS | FUSED)[self.kind].products * samples * each
 
 
 def _race(framework, layer, step, setting):
@@ -90,7 +100,7 @@ def _call(layer, graph, *xs, **options):
 
 def single(case, setting):
     setting = setting._replace(dtype=getattr(torch, case.dtype) if case.dtype else setting.dtype)
-    kind, n, in_pyg = KINDS[case.kind], case.nodes, case.framework == "PyG"
+    kind, n, in_pyg = (KINDS | FUSED)[case.kind], case.nodes, case.framework == "PyG"
     index = setting.put(graphs.skewed(n, case.edges).index)
     shape = (*case.batch, n) if in_pyg else (n, *case.batch)
     xs = [setting.put(torch.randn(*shape, case.widths[0])) for _ in range(kind.features)]
@@ -103,8 +113,9 @@ def single(case, setting):
         options["lambda_max"] = [2]
 
     def fresh():
-        while True:
-            yield (_graph(case.framework, index, n, case.formats),)
+        for turn in itertools.count():  # other contents too, or a layer would know its last graph
+            ids = index.roll(turn, 1) if case.kind in FUSED else index
+            yield (_graph(case.framework, ids, n, case.formats),)
 
     def step(layer):
         sources = [] if case.inference else [*learned, *layer.parameters()]
@@ -179,6 +190,23 @@ def _draw(draw):
     return _draw(draw)
 
 
+def _draw_fused(draw):
+    """Sizes lie around the break-even, where a wrong rule would show."""
+    name, edges = draw.choice(list(FUSED)), int(10 ** draw.uniform(3.5, 5.7))
+    case = Case(
+        "PyG",
+        name,
+        int(edges / 10 ** draw.uniform(-0.2, 1.7)),
+        edges,
+        tuple(round(2 ** draw.uniform(2, 8.5)) for _ in "ab"),
+        dtype=draw.choice(["float32"] * 4 + ["float64", "bfloat16"]),
+        weights=draw.choice(["constant", "learnable"]) if name == "GraphConv" else None,
+        fresh=draw.random() < 0.6,
+        inference=draw.random() < 0.3,
+    )
+    return case if case.work() <= WORK else _draw_fused(draw)
+
+
 def rows(setting):
     for framework in ["PyG", "DGL"][: 1 + setting.dgl]:
         yield f"{framework} GCN 7→32, 188 small graphs in turn", partial(in_turn, framework)
@@ -192,7 +220,8 @@ def rows(setting):
         known = Case("PyG", "GCN", 20_000, 90_000, (64, 64), weights="learnable", compiled=True)
         cases += [known, known._replace(framework="DGL")]
     draw = random.Random(setting.draw or 0)
-    for case in cases + [_draw(draw) for _ in range(DRAWS)]:
+    cases += [_draw(draw) for _ in range(DRAWS)]
+    for case in cases + [_draw_fused(draw) for _ in range(DRAWS)]:
         case = case._replace(compiled=case.compiled and setting.compiled)
         if case.dtype == "float64" and setting.device.type == "mps":
             continue

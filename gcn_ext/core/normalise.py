@@ -12,15 +12,16 @@ from gcn_ext.core.scatter import axis
 
 
 class Factors(NamedTuple):
-    """The matrix with `values[e] / (dst[i] · src[j])` for each edge e from j to i, plus `diagonal`.
+    """The matrix with `values[e] / (dst_divisor[i] · src_divisor[j])` for each edge e from j to
+    i, plus `diagonal`.
 
     A part that is None is left out. Where there is a diagonal, `values` is 0 at the self-loops.
     Dividing, where the formulas multiply by a negative power, keeps gradients from overflowing.
     """
 
     values: Values
-    dst: Values = None
-    src: Values = None
+    dst_divisor: Values = None
+    src_divisor: Values = None
     diagonal: Values = None
 
 

@@ -76,9 +76,10 @@ class OperatorLike(Protocol):
         """M with `dropout` applied to its entries: first the edges', then the diagonal's."""
 
     def weight_first(
-        self, x: Tensor, weight: Weight, usual: bool = False, terms: int = 1, steps: float = 1
+        self, x: Tensor, weight: Weight, builtin: bool = False, terms: int = 1, steps: float = 1
     ) -> bool:
-        """Whether M(XW) costs less than (MX)W. If M does not commute, the answer is `usual`.
+        """Whether M(XW) costs less than (MX)W. If M does not commute, the answer is `builtin`,
+        which is whether the built-in layer applies its weight first.
 
         `weight` holds so many `terms` side by side. Going first takes `steps` times as many steps.
         """

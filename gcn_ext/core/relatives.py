@@ -103,7 +103,7 @@ def arma(
         skip = apart(M.linear(drop(x), side_by_side(root), bias))
         if t:
             h = (h.movedim(axis, -3) @ weight).movedim(-3, axis)
-        elif M.weight_first(x, first := side_by_side(weight), usual=True):
+        elif M.weight_first(x, first := side_by_side(weight), builtin=True):
             h = apart(M.linear(x, first))
         else:
             h = act((apart(M.linear_of_sums(M.step(x), first)) + skip).to(x.dtype))

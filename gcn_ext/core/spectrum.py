@@ -11,13 +11,13 @@ def rescale(L: Factors, lambda_max: Scalar) -> Factors:
     """L̃ = 2L/λ - I, with one λ for all nodes or one for each."""
     half = lambda_max / 2
     if isinstance(half, float):
-        dst = L.dst if half == 1 else L.dst * half
-    elif isinstance(L.dst, float):
-        dst = L.dst * half
+        dst = L.dst_divisor if half == 1 else L.dst_divisor * half
+    elif isinstance(L.dst_divisor, float):
+        dst = L.dst_divisor * half
     else:  # a zero degree has an infinite divisor, which would make the gradient of λ NaN
-        infinite = L.dst.isinf()
-        dst = torch.where(infinite, L.dst, L.dst.masked_fill(infinite, 1) * half)
-    return Factors(L.values, dst, L.src, (L.diagonal - half) / half)
+        infinite = L.dst_divisor.isinf()
+        dst = torch.where(infinite, L.dst_divisor, L.dst_divisor.masked_fill(infinite, 1) * half)
+    return Factors(L.values, dst, L.src_divisor, (L.diagonal - half) / half)
 
 
 def default_lambda_is_two(rule: Convention, signed: bool) -> bool:

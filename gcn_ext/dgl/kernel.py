@@ -30,7 +30,7 @@ class GraphLayout:
     def load(self, values: Tensor) -> tuple["GraphLayout", Tensor]:
         return self, (values.unsqueeze(-1) if values.ndim > 1 else values).contiguous()
 
-    def sample(self, left: Tensor, right: Tensor) -> Tensor:
+    def sddmm(self, left: Tensor, right: Tensor) -> Tensor:
         operation = "mul" if left.ndim > 2 and left.size(-1) == 1 else "dot"
         return dgl.ops.gsddmm(self.graph, operation, right, left).squeeze(-1)
 

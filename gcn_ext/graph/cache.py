@@ -58,7 +58,7 @@ def get(
 
     Args:
         key: All that the result depends on, besides the contents of `tensors`. It must
-            also tell their shapes and `mode.gpu`, as `place` does.
+            also tell their dtypes and `queue(...)`, as `place` does.
         tensors: Those whose contents it depends on.
         owners: It is kept while all of these live, so it must not refer to any of them. A tensor
             stands for its storage, which all its views share.
@@ -73,17 +73,18 @@ def get(
         _store(key, None, None, owners, 0)
         return make()
 
-    contents: list[Any] | None = None
+    digests: Sequence[object] = ()
     if entry is not None and mode.gpu:
-        changes = [(copy != tensor).any() for copy, tensor in zip(entry.contents, tensors)]
-        if not any_fails(changes, deferred):
-            return entry.value
-    elif entry is not None and entry.contents == (contents := list(map(digest, tensors))):
+        if _are_alike(entry.contents, tensors):
+            changes = [(copy != tensor).any() for copy, tensor in zip(entry.contents, tensors)]
+            if not any_fails(changes, deferred):
+                return entry.value
+    elif entry is not None and entry.contents == (digests := list(map(digest, tensors))):
         return entry.value
 
     with outside_inference_mode():
         value = make()
-    contents = contents or [t.detach().clone() if mode.gpu else digest(t) for t in tensors]
+    contents = digests or [t.detach().clone() if mode.gpu else digest(t) for t in tensors]
     numbers = tensors[-1].numel() if tensors else 0
     if deferred is None:
         _store(key, contents, value, owners, numbers)
@@ -92,15 +93,21 @@ def get(
     return value
 
 
-def place(tensor: Tensor, mode: Mode) -> Hashable:
-    """The part of a key that stands for `tensor`.
+def _are_alike(copies: Sequence[Tensor] | None, tensors: Sequence[Tensor]) -> bool:
+    """Whether an entry has copies, which can be compared with `tensors`."""
+    return copies is not None and [t.shape for t in copies] == [t.shape for t in tensors]
 
-    On a GPU it names the stream, since work that is queued on one may not be finished for another.
-    """
-    queue = None
-    if mode.gpu:
-        queue = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else tensor.device
-    return tensor.data_ptr(), tensor.shape, tensor.dtype, queue
+
+def place(tensor: Tensor, mode: Mode) -> Hashable:
+    """The part of a key that stands for `tensor`."""
+    return tensor.data_ptr(), tensor.shape, tensor.dtype, mode.gpu and queue(tensor, mode)
+
+
+def queue(tensor: Tensor, mode: Mode) -> Hashable:
+    """On a GPU, the stream. Work that is queued on one may not be finished for another."""
+    if not mode.gpu:
+        return None
+    return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else tensor.device
 
 
 def digest(tensor: Tensor) -> bytes:
@@ -126,7 +133,7 @@ def note_growth(numbers: int) -> None:
     Measuring the entries takes time, so it waits until several megabytes may have come.
     """
     global _unmeasured
-    _unmeasured += _ENTRY_OVERHEAD + 32 * numbers
+    _unmeasured += _ENTRY_OVERHEAD + 32 * numbers  # about the bytes that a graph keeps for each
     if _unmeasured < min(MAX_BYTES // 8, _MAX_SLICE_BYTES // 2) or len(_entries) <= _MIN_SLICES:
         return
     _unmeasured, arrays, owners = 0, set[int](), set[int]()

@@ -1,7 +1,6 @@
 """What every kind of edges supplies: an edge list, a dense matrix and a shard."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal, cast
 
 import torch
@@ -13,8 +12,9 @@ from gcn_ext.graph.numpy_edges import NumpyEdges
 from gcn_ext.runtime.autograd import Memo
 from gcn_ext.runtime.mode import Mode
 
-if TYPE_CHECKING:  # any kind of edges can be turned into this one
+if TYPE_CHECKING:
     from gcn_ext.graph.edge_list import EdgeList
+    from gcn_ext.graph.shard import Shard
 
 # "square" joins one set of nodes to itself, and "bipartite" joins two. In a "block", which is DGL's
 # word, the destinations are the first of the sources.
@@ -123,12 +123,11 @@ class Edges(ABC):
         """`weight`, laid out for the reversed edges."""
         return weight
 
-    # The rest does nothing unless other processes hold a part of the graph. See `Shard`.
+    # The rest does nothing unless other processes hold a part of the graph.
 
-    traceable = True  # whether `torch.compile` can trace a call on these edges
-    caches_by_content = True  # whether equal weights or λ in this process give an equal matrix
+    shard: "Shard | None" = None  # these edges again, if they are one rank's part
 
-    def fetch_boundary(self, values: Tensor, intent: object = None) -> Tensor:
+    def fetch_boundary(self, values: Tensor) -> Tensor:
         """Values of all sources, given those of the nodes that this process owns."""
         return values
 
@@ -136,25 +135,6 @@ class Edges(ABC):
         """The transpose of `fetch_boundary`, which adds each value to its owner's."""
         return values
 
-    def ranks(self) -> "Edges | None":
-        """What to call `barrier` and `fail` on in a backward pass, if anything."""
-        return None
-
     def require_whole(self, what: str, fix: str = "") -> None:
         """Raise if this is only a part of the graph."""
-        return
-
-    def barrier(self, flag: bool = False, *intent: object) -> bool:
-        """Wait for the other processes, and return whether any of them has set its `flag`.
-
-        It raises if one of them has met bad input, or has another `intent`.
-        """
-        return flag
-
-    def finish(self, values: Sequence[object]) -> None:
-        """End a public call, whose arguments and result are `values`."""
-        return
-
-    def fail(self, error: Exception) -> None:
-        """Tell the other processes, at their next barrier, that this one has met bad input."""
         return

@@ -27,7 +27,7 @@ if TYPE_CHECKING:  # `operator/` is built on this folder, so two methods reach i
 
 _BYTES_PER_EDGE = 60  # for a graph and its earlier sets of weights; the latest set comes on top
 
-# The graphs that users hold, by the addresses of their tensors, which nobody else can write to.
+# The graphs that users hold, by the addresses of their tensors, which never change.
 # Compiled code sees only those tensors, and finds the graph here without reading them.
 _held: "weakref.WeakValueDictionary[Hashable, Graph]" = weakref.WeakValueDictionary()
 
@@ -38,7 +38,7 @@ class Graph(HasEdges):
     Later writes to the caller's tensors do not reach it, so it keeps what it has prepared, and
     using it hashes nothing. The exception is weights that are a `Parameter` or require a gradient,
     which it reads afresh at each use. Making it again from unchanged tensors costs only a content
-    check.
+    check. Its undocumented attributes are shared with other graphs, and must not be written to.
 
     Args:
         edge_index: Sources and destinations, [2, E].
@@ -207,7 +207,7 @@ class Graph(HasEdges):
     @staticmethod
     def read(ids: Ids, weight: Tensor | None, mode: Mode, name: str = "edge_weight") -> "Graph":
         """The graph of a caller's ids and weights, which errors call `name`."""
-        last = ids.tensors[len(ids.tensors) > 1]
+        last = ids.per_edge
         if not mode.caches or type(last) not in PLAIN_TENSORS:
             graph = Graph.of(reading.borrow(ids, mode), origin=ids.origin, lasts=False)
             return graph.with_weight(weight, mode, name)
@@ -243,7 +243,8 @@ class Graph(HasEdges):
             signed = (
                 per_feature or not mode.readable or weights.check_weight(weight, name, deferred)
             )
-            signed = self.edges.barrier(signed, name) if mode.readable else signed
+            if self.edges.shard is not None and mode.readable:
+                signed = self.edges.shard.barrier(signed, name)
             values = weight.detach().clone() if copies else weight
             return Graph.of(self.edges_for(mode), values, self.batch, signed, self.origin, lasts)
 
@@ -258,13 +259,11 @@ class Graph(HasEdges):
             count = self.edges.num_dst
             ids = torch.repeat_interleave(batch, output_size=count) if as_sizes else batch.clone()
             if mode.readable:
-                weights.check_batch(ids, self.edges.listed(self._detached(), mode)[0], mode)
+                weight = None if self.weight is None else self.weight.detach()
+                weights.check_batch(ids, self.edges.listed(weight, mode)[0], mode)
             return Graph.of(self.edges_for(mode), self.weight, ids, self.signed, self.origin, lasts)
 
         return self._derive("sizes" if as_sizes else "batch", batch, make, mode, None)
-
-    def _detached(self) -> Tensor | None:
-        return None if self.weight is None else self.weight.detach()
 
     def _derive(
         self,
@@ -275,7 +274,8 @@ class Graph(HasEdges):
         deferred: DeferredChecks | None,
     ) -> "Graph":
         """`make(lasts)`, which adds `tensor` to this graph. If both last, the cache keeps it."""
-        if self.matrices is None or not (mode.caches and self.edges.caches_by_content):
+        # A shard's matrix also depends on the other ranks' weights, which we cannot compare.
+        if self.matrices is None or not mode.caches or self.edges.shard is not None:
             return make(False)
         owner = self._original or self
         key = role, id(owner), cache.place(tensor, mode)
@@ -386,7 +386,7 @@ def _snapshot(
     """A graph that no later write reaches, and apart from it, weights that are to be followed."""
     if given is None:
         return Graph.read(ids, None, mode), None
-    last = ids.tensors[len(ids.tensors) > 1]
+    last = ids.per_edge
     weight, followed = (
         weights.arranged(given, layout, last.size(-1), last.device),
         follow(given, layout),

@@ -34,6 +34,11 @@ class Ids(NamedTuple):
     name: str = "edge_index"  # of the argument, for errors
     origin: Origin = "edge_index"
 
+    @property
+    def per_edge(self) -> Tensor:
+        """One of the tensors whose last dimension runs over the edges, which pointers do not."""
+        return self.tensors[0] if len(self.tensors) == 1 else self.tensors[1]
+
 
 def borrow(ids: Ids, mode: Mode) -> EdgeList:
     """Edges on the caller's own tensors, for one call. They are checked if they can be read."""
@@ -45,7 +50,7 @@ def borrow(ids: Ids, mode: Mode) -> EdgeList:
 
 def copy(ids: Ids, mode: Mode, deferred: DeferredChecks | None) -> EdgeList:
     """Edges on checked 32-bit copies."""
-    count = ids.tensors[len(ids.tensors) > 1].shape[-1]
+    count = ids.per_edge.shape[-1]
     sizes = ids.sizes or _count_nodes(ids, mode)
     validation.size(ids.name, count + max(sizes))
     if not mode.gpu and 0 < count < NUMPY_BELOW and (edges := _copy_in_numpy(ids, count, sizes)):

@@ -19,7 +19,7 @@ def bytes_of(values: Tensor) -> memoryview:
         return memoryview(_ANY_MEMORY.from_address(address))[: values.nbytes]
     if values.numel() and not values.untyped_storage().nbytes():
         raise ValueError("An input's storage has been freed. Restore it before this call.")
-    # Some tensors hold their numbers only in principle, such as the zeros that autograd makes.
+    # Autograd's all-zero tensors have no memory, and a negated view's holds other values.
     copy = values.new_empty(values.numel()).copy_(values.detach().flatten())
     return copy.view(torch.uint8).numpy().data
 

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gcn_ext.checks import BAD_INPUT
 from gcn_ext.core.scatter import axis
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.edges import Kind
@@ -16,8 +17,6 @@ from gcn_ext.runtime.autograd import Context, Gradients, is_recording, release
 from gcn_ext.runtime.mode import find_mode
 
 Group: TypeAlias = "dist.ProcessGroup | None"
-
-BAD_INPUT = (ValueError, IndexError, TypeError)
 
 
 class Plan(NamedTuple):
@@ -31,9 +30,6 @@ class Plan(NamedTuple):
 
 class Shard(EdgeList):
     """Its sources are the rank's own nodes, and then the boundary: those that other ranks own."""
-
-    traceable = False
-    caches_by_content = False  # a matrix also depends on the weights of the other ranks
 
     def __init__(self, src: Tensor, dst: Tensor, num_nodes: int, plan: Plan, *known: bool) -> None:
         super().__init__(src, dst, (num_nodes + sum(plan.received), num_nodes), "square", *known)
@@ -50,7 +46,8 @@ class Shard(EdgeList):
             "`flow='source_to_target'`."
         )
 
-    def ranks(self) -> "Shard":
+    @property
+    def shard(self) -> "Shard":  # type: ignore[override]
         return self
 
     def require_whole(self, what: str, fix: str = "") -> None:
@@ -79,6 +76,10 @@ class Shard(EdgeList):
         return highest + zero / count.clamp(min=1)
 
     def barrier(self, flag: bool = False, *intent: object, error: Exception | None = None) -> bool:
+        """Wait for the other ranks, and return whether any of them has set its `flag`.
+
+        It raises if one of them has met bad input, or has another `intent`: what it is about to do.
+        """
         described = repr([_outline(part) for part in intent])
         code = zlib.crc32(described.encode())  # `hash` differs between processes
         flags = self.plan.rows.new_tensor([error is not None, code, -code, flag])
@@ -99,11 +100,15 @@ class Shard(EdgeList):
         return bool(any_flag)
 
     def finish(self, values: Sequence[object]) -> None:
-        """Ranks must agree on what needs a gradient, or their backward passes would differ."""
+        """End a public call, of which `values` are the arguments and the result.
+
+        Ranks must agree on which of them need a gradient, or their backward passes would differ.
+        """
         tensors = [value for value in values if isinstance(value, Tensor)]
         self.barrier(False, is_recording() * sum(t.requires_grad for t in tensors))
 
     def fail(self, error: Exception) -> None:
+        """Tell the other ranks, at their next barrier, that this one has met bad input."""
         if "_known_to_all" not in vars(error):
             with contextlib.suppress(RuntimeError):  # a lost rank must not hide this error
                 self.barrier(error=_known_to_all(error))

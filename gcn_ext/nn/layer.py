@@ -48,7 +48,9 @@ class Layer(torch.nn.Module):
         return {}
 
     def _check_variant(self, variant: str | None) -> None:
-        checks.choice("variant", variant, (*[None] * bool(self._drop_in), *self._variants))
+        checks.choice(
+            "variant", variant, [None, *self._variants] if self._drop_in else self._variants
+        )
 
     def _set_variant(self, variant: str | None) -> None:
         self._check_variant(variant)

@@ -35,7 +35,7 @@ class Relative(Layer):
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if "_drop_in" not in vars(cls):
+        if "_drop_in" not in vars(cls) or "__init__" in vars(cls):
             return
 
         def __init__(self: Any, *args: object, **kwargs: object) -> None:

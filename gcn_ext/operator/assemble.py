@@ -40,9 +40,11 @@ def prepare(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Mat
     key = (_by_content(graph, recipe) if has_tensors else recipe), dtype
     matrices = graph.matrices if key[0] is not None else None
     found = None if matrices is None else matrices.get(key)
-    # Assembling a shard's matrix takes exchanges, so either all ranks do it or none.
-    if not graph.edges.barrier(found is None, recipe.rule, recipe.lambda_max, dtype, graph.weight):
-        return found  # type: ignore[return-value]
+    if (shard := graph.edges.shard) is not None:  # assembling takes exchanges, so all ranks do it
+        if shard.barrier(found is None, recipe.rule, recipe.lambda_max, dtype, graph.weight):
+            found = None
+    if found is not None:
+        return found
     if matrices is None or not mode.caches:
         return assemble(graph, recipe, dtype, mode)
 
@@ -64,7 +66,7 @@ def prepare(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Mat
 def _by_content(graph: Graph, recipe: Recipe) -> Hashable | None:
     """A key for a recipe that holds tensors, or None if its matrix cannot be kept."""
     tensors = [part for part in recipe if isinstance(part, Tensor)]
-    if not graph.edges.caches_by_content or not all(is_constant(t) and t.is_cpu for t in tensors):
+    if graph.edges.shard is not None or not all(is_constant(t) and t.is_cpu for t in tensors):
         return None
     return tuple(
         (t.dtype, t.shape, cache.digest(t)) if isinstance(t, Tensor) else t for t in recipe

@@ -78,11 +78,11 @@ class BoundOperator:
     def step(self, x: Tensor, a: Scalar = 1.0, *terms: Term) -> Tensor:
         if x.layout != torch.strided or x.dtype is not self.dtype:
             x = x.to_dense().to(self.dtype)
-        if self.transposed:
-            out = self.graph.edges.return_boundary(choose_route(self, x)(self, x))
-        else:
-            x = self.graph.edges.fetch_boundary(x, self.commutes)
-            out = choose_route(self, x)(self, x)
+        if (shard := self.graph.edges.shard) is not None and not self.transposed:
+            x = shard.fetch_boundary(x, intent=self.commutes)  # all ranks have hooks, or none has
+        out = choose_route(self, x)(self, x)
+        if shard is not None and self.transposed:
+            out = shard.return_boundary(out)
         return add_terms(out, a, terms, self.mode.eager) if terms or a != 1 else out
 
     def polynomial(self, x: Tensor, coefficients: Coefficients, basis: Basis) -> Tensor:
@@ -97,11 +97,11 @@ class BoundOperator:
         )
 
     def weight_first(
-        self, x: Tensor, weight: Weight, usual: bool = False, terms: int = 1, steps: float = 1
+        self, x: Tensor, weight: Weight, builtin: bool = False, terms: int = 1, steps: float = 1
     ) -> bool:
         """On a square graph it depends on the widths alone, so that all ranks of a shard agree."""
         if not self.commutes or not isinstance(weight, Tensor):
-            return usual
+            return builtin
         (outputs, inputs), graph, edges = weight.shape, self.graph, self.graph.edges
         saved = inputs // terms - steps * outputs  # columns that the sparse product is spared
         if graph.weight is not None and graph.per_feature:

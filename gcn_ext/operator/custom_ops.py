@@ -30,7 +30,7 @@ _PROPAGATE = (
     " Tensor? lambda_tensor, str? rule, str? lambda_name, float[]? lambda_numbers, str kind,"
     " SymInt num_src, SymInt num_dst, bool transposed) -> Tensor"
 )
-_SAMPLE = "(Tensor left, Tensor right, Tensor src, Tensor dst, str kind) -> Tensor"
+_SDDMM = "(Tensor left, Tensor right, Tensor src, Tensor dst, str kind) -> Tensor"
 
 
 def takes_recipe(M: "BoundOperator") -> bool:
@@ -38,8 +38,8 @@ def takes_recipe(M: "BoundOperator") -> bool:
     if M.matrix is not None or (is_recording() and not M.is_constant()):
         return False
     # On a GPU, checking the contents of a graph that is not held would make the host wait.
-    on_time = not M.mode.gpu or (M.graph.held and M.graph.edges.device.type == "cuda")
-    return on_time and _is_one_list(M.graph.edges, M.graph.weight)
+    never_waits = not M.mode.gpu or (M.graph.held and M.graph.edges.device.type == "cuda")
+    return never_waits and _is_one_list(M.graph.edges, M.graph.weight)
 
 
 def takes_values(matrix: Matrix, mode: Mode) -> bool:
@@ -106,14 +106,14 @@ def _backward(ctx: Context, grad: Tensor) -> Gradients:
         grad_x = torch.ops.gcn_ext.propagate(grad, *tensors, *ctx.options, not ctx.transposed)
     if ctx.needs_input_grad[3]:
         pair = [t.movedim(-2, 0).flatten(1) for t in ((x, grad) if ctx.transposed else (grad, x))]
-        grad_values = torch.ops.gcn_ext.sample(*pair, *tensors[:2], ctx.options[3])
+        grad_values = torch.ops.gcn_ext.sddmm(*pair, *tensors[:2], ctx.options[3])
     return grad_x, None, None, grad_values, *[None] * 10
 
 
-def _sample(left: Tensor, right: Tensor, src: Tensor, dst: Tensor, kind: Kind) -> Tensor:
+def _sddmm(left: Tensor, right: Tensor, src: Tensor, dst: Tensor, kind: Kind) -> Tensor:
     ids = Ids((src, dst), "src_dst", (len(right), len(left)), kind)
     edges = Graph.read(ids, None, find_mode(src.device)).edges
-    return product.sample(left, right, Matrix(edges, left.dtype, Factors(None)), cpu.BACKEND)
+    return product.sddmm(left, right, Matrix(edges, left.dtype, Factors(None)), cpu.BACKEND)
 
 
 if HAS_CUSTOM_OPS:
@@ -123,6 +123,6 @@ if HAS_CUSTOM_OPS:
     torch.library.impl("gcn_ext::propagate", "default", _propagate)
     torch.library.register_fake("gcn_ext::propagate", _shape_of_result)
     torch.library.register_autograd("gcn_ext::propagate", _backward, setup_context=_save)
-    torch.library.define("gcn_ext::sample", _SAMPLE)
-    torch.library.impl("gcn_ext::sample", "cpu", _sample)
-    torch.library.register_fake("gcn_ext::sample", lambda x, _, src, *__: x.new_empty(src.shape))
+    torch.library.define("gcn_ext::sddmm", _SDDMM)
+    torch.library.impl("gcn_ext::sddmm", "cpu", _sddmm)
+    torch.library.register_fake("gcn_ext::sddmm", lambda x, _, src, *__: x.new_empty(src.shape))

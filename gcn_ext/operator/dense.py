@@ -9,7 +9,7 @@ from gcn_ext.core.normalise import Factors
 from gcn_ext.graph.dense_edges import SPARSE_BELOW, dense_product
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.kernels.sparse.backend import Backend
-from gcn_ext.operator import samples
+from gcn_ext.operator import batched
 from gcn_ext.operator.matrix import Matrix
 from gcn_ext.runtime.autograd import Context, Gradients, is_batched, is_recording, release
 
@@ -20,9 +20,9 @@ def multiply_matrix(x: Tensor, matrix: Matrix, transposed: bool, backend: Backen
     if isinstance(found, Tensor):
         return dense_product(x, found, transposed)
     if (values := matrix.factors.values).ndim == 2:
-        return samples.multiply(x, found, transposed, backend)
+        return batched.multiply(x, found, transposed, backend)
     x = x.expand(torch.broadcast_shapes(x.shape, (len(values), 1, 1)))
-    out = samples.multiply(x.flatten(-3, -2), found, transposed, backend)
+    out = batched.multiply(x.flatten(-3, -2), found, transposed, backend)
     return out.unflatten(-2, x.shape[-3:-1])
 
 
@@ -55,7 +55,7 @@ def _guarded(
     if (x.requires_grad or dense.requires_grad) and is_recording():
         return _Guarded.apply(x, dense, matrix, transposed, backend)
     out = dense_product(x, dense, transposed)
-    return out if math.isfinite(out.sum()) else samples.multiply(x, matrix, transposed, backend)
+    return out if math.isfinite(out.sum()) else batched.multiply(x, matrix, transposed, backend)
 
 
 class _Guarded(torch.autograd.Function):

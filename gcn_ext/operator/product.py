@@ -1,7 +1,7 @@
 """The fused product on any backend, its transpose and their gradients.
 
-The sparse product and the sampled dense product are each other's gradients, so gradients of any
-order need nothing else, and none builds an [edges, features] tensor.
+The sparse product and the sampled dense product (SDDMM) are each other's gradients, so gradients
+of any order need nothing else, and none builds an [edges, features] tensor.
 """
 
 import torch
@@ -120,14 +120,14 @@ class _Product(torch.autograd.Function):
         if x is not None:
             left, right = (x, grad) if transposed else (grad, x)
             if is_batched(grad):
-                grad_entries = _sample_per_edge(left, right, matrix)
+                grad_entries = _sddmm_per_edge(left, right, matrix)
             else:
-                grad_entries = _Sample.apply(left, right, matrix, backend)
+                grad_entries = _Sddmm.apply(left, right, matrix, backend)
         return grad_x, grad_entries, None, None, None
 
 
 @full_precision
-def sample(left: Tensor, right: Tensor, matrix: Matrix, backend: Backend) -> Tensor:
+def sddmm(left: Tensor, right: Tensor, matrix: Matrix, backend: Backend) -> Tensor:
     """The entries of `left @ right.T` where `matrix` has its own."""
     positions = _positions(matrix, False)
     count = len(positions.rows) + positions.diagonal
@@ -140,22 +140,22 @@ def sample(left: Tensor, right: Tensor, matrix: Matrix, backend: Backend) -> Ten
     # Edges often come sorted by source, and the transpose then has them in their own order.
     if layout.reorders and not (of_transpose := _layout(matrix, True, backend)).reorders:
         layout, left, right = of_transpose, right, left
-    return layout.sample(left.contiguous(), right.contiguous())
+    return layout.sddmm(left.contiguous(), right.contiguous())
 
 
-def _sample_per_edge(left: Tensor, right: Tensor, matrix: Matrix) -> Tensor:
+def _sddmm_per_edge(left: Tensor, right: Tensor, matrix: Matrix) -> Tensor:
     rows, columns = _positions(matrix, False).listed()
     return (left.index_select(0, rows.long()) * right.index_select(0, columns.long())).sum(-1)
 
 
-class _Sample(torch.autograd.Function):
+class _Sddmm(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Context, left: Tensor, right: Tensor, matrix: Matrix, backend: Backend
     ) -> Tensor:
         ctx.save_for_backward(left, right)
         ctx.call = matrix, backend
-        return sample(left, right, matrix, backend)
+        return sddmm(left, right, matrix, backend)
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> Gradients:

@@ -75,7 +75,14 @@ def _cached(
 ) -> Solution:
     """`solve(*inputs)`, unless the weights and the batch are as they were at the last call."""
     tensors = [t for t in (inputs[-1], inputs[0]) if t is not None]
-    key = "radius", id(edges), options, mode.gpu, tensors[-1].shape, tensors[-1].dtype
+    key = (
+        "radius",
+        id(edges),
+        options,
+        cache.queue(tensors[-1], mode),
+        tensors[-1].shape,
+        tensors[-1].dtype,
+    )
     return cache.get(key, tensors, (edges,), lambda: solve(*inputs), mode)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from gcn_ext.core.scatter import column
 from gcn_ext.kernels.sparse import cpu, csr
 from gcn_ext.kernels.sparse.backend import Backend
-from gcn_ext.operator import custom_ops, dense, product, samples
+from gcn_ext.operator import batched, custom_ops, dense, product
 from gcn_ext.operator.matrix import Matrix
 from gcn_ext.runtime.mode import PLAIN_TENSORS
 
@@ -75,13 +75,13 @@ def fused(M: "BoundOperator", x: Tensor) -> Tensor:
     """One sparse matrix, with the degrees, the loops and λ multiplied in."""
     matrix = M.matrix or M.prepared()
     is_flat = x.ndim == 2 and not matrix.sample_shape
-    return (product if is_flat else samples).multiply(x, matrix, M.transposed, choose_backend(M))
+    return (product if is_flat else batched).multiply(x, matrix, M.transposed, choose_backend(M))
 
 
 def fused_values(M: "BoundOperator", x: Tensor) -> Tensor:
-    """For a matrix that is used once, with fewer features than entries to divide by degrees."""
+    """For a matrix that is used once, where scaling `x` costs less than scaling each edge."""
     values, backend = M.prepared().derived(_values_alone), choose_backend(M)
-    return _with_factors(M, x, lambda h: samples.multiply(h, values, M.transposed, backend))
+    return _with_factors(M, x, lambda h: batched.multiply(h, values, M.transposed, backend))
 
 
 def compiled_values(M: "BoundOperator", x: Tensor) -> Tensor:

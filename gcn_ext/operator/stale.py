@@ -25,7 +25,7 @@ def refuse_changes(
         return
     writes, passes = count_writes(source), itertools.count()
     hooked = hooks_saved_tensors()  # torch then allows writes before the first backward pass
-    source_ref, copy_ref, ranks = weakref.ref(source), weakref.ref(copy), edges.ranks()
+    source_ref, copy_ref, shard = weakref.ref(source), weakref.ref(copy), edges.shard
 
     def has_changed(now: Tensor | None, before: Tensor | None) -> bool:
         is_first = not next(passes)
@@ -46,10 +46,10 @@ def refuse_changes(
                 "an optimiser, and it still has the old values. Hold the `Graph`, and call "
                 "`operator()` or `scaled_laplacian()` at each step."
             )
-            if ranks is not None:
-                ranks.fail(error)
+            if shard is not None:
+                shard.fail(error)
             raise error
-        if ranks is not None:
-            ranks.barrier()
+        if shard is not None:
+            shard.barrier()
 
     copy.register_hook(unserializable_hook(check))

@@ -65,8 +65,7 @@ def read_graph(
             f"`edge_index` is a [dst, src] matrix of shape [{edges.num_dst}, {edges.num_src}], but "
             f"`x` has {n} source and {wanted or 'any number of'} destination nodes. Build the "
             "matrix with that size, which for a `Graph` is its `num_nodes`."
-            + order
-            * (x.layout != torch.strided)
+            + ("" if x.layout == torch.strided else order)
         )
     return graph
 

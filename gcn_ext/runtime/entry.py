@@ -1,31 +1,22 @@
 """The one wrapper around every public call: a layer's, a graph's or an operator's."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar, cast
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from gcn_ext.checks import BAD_INPUT
 from gcn_ext.runtime import private
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-class _Participant(Protocol):
-    """What `entry` asks of a graph's edges, since other processes may hold the rest of them."""
-
-    traceable: bool
-
-    def finish(self, values: Sequence[object]) -> None: ...
-
-    def fail(self, error: Exception) -> None: ...
-
-
 class HasEdges:
     """A `Graph` or an `Operator`. `entry` looks for them among a call's arguments."""
 
-    edges: _Participant
+    edges: Any  # `Edges`, which this folder cannot import
 
 
 def entry(function: Function) -> Function:
@@ -48,13 +39,13 @@ def entry(function: Function) -> Function:
                 return call(*args, **kwargs)
         try:
             result = function(*args, **kwargs)
-        except (ValueError, IndexError, TypeError) as error:
+        except BAD_INPUT as error:
             for value in values:
-                if isinstance(value, HasEdges) and hasattr(value, "edges"):
-                    value.edges.fail(error)
+                if _is_shard(value):
+                    cast(HasEdges, value).edges.fail(error)
             raise
         for value in values:
-            if isinstance(value, HasEdges):
+            if isinstance(value, HasEdges) and value.edges.shard is not None:
                 value.edges.finish((*values, result))
         return result
 
@@ -63,11 +54,16 @@ def entry(function: Function) -> Function:
     return cast(Function, functools.wraps(function)(call))
 
 
+def _is_shard(value: object) -> bool:
+    """In its own constructor, a graph has no edges yet."""
+    return isinstance(value, HasEdges) and hasattr(value, "edges") and value.edges.shard is not None
+
+
 def _is_traceable(value: object) -> bool:
     if isinstance(value, Tensor):
         return value.layout == torch.strided
     if isinstance(value, (tuple, list)):
         return all(_is_traceable(item) for item in value)
-    if isinstance(value, HasEdges):  # it has no edges yet in its own constructor
-        return not hasattr(value, "edges") or value.edges.traceable
+    if isinstance(value, HasEdges):
+        return not _is_shard(value)
     return value is None or isinstance(value, (torch.nn.Module, int, float, str, type))

@@ -11,6 +11,7 @@ from gcn_ext import checks
 from gcn_ext.runtime import private
 
 T = TypeVar("T")
+Kernel = Literal["cpu", "framework", "per_edge"]
 
 # Other subclasses of `Tensor` expect to see each operation, and may lack the ones that kernels use.
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -36,8 +37,9 @@ class Mode(NamedTuple):
     captured: bool = False  # kernels are recorded in a CUDA graph, and nothing is computed yet
     traced: bool = False  # operations are recorded for other tensors, so sizes may be symbolic
     compiled: bool = False  # the recording may hold our custom operators
-    gpu: bool = False  # reading a value makes the host wait for the device
-    kernel: Literal["cpu", "framework", "per_edge"] = "per_edge"
+    gpu: bool = False  # choose as on a GPU, where the host waits for each value that it reads
+    kernel: Kernel = "per_edge"
+    forced: bool = False  # `use_kernel` asks for fused kernels at any size
 
     def refuse_recording(self, what: str, fix: str) -> None:
         """Raise in a trace or a CUDA graph, which would keep this call's data as constants."""
@@ -72,8 +74,9 @@ def find_mode(device: torch.device) -> Mode:
     readable = has_values and not captured and not private.is_in_torch_func()
     gpu = kind != "cpu" or chosen == "framework"
     fuses = eager and chosen != "per_edge" and kind in ("cpu", "cuda")
-    kernel = ("framework" if gpu else "cpu") if fuses else "per_edge"
-    return Mode(eager, readable, eager and readable, captured, traced, False, gpu, kernel)  # type: ignore[arg-type]
+    kernel: Kernel = ("framework" if gpu else "cpu") if fuses else "per_edge"
+    caches, forced = eager and readable, chosen == "framework"
+    return Mode(eager, readable, caches, captured, traced, False, gpu, kernel, forced)
 
 
 def is_capturing(device: torch.device) -> bool:

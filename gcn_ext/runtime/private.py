@@ -47,6 +47,9 @@ _SELECTIVE = tuple(
     _find(f"utils.checkpoint._{name}TorchDispatchMode", None) for name in ("Caching", "Cached")
 )
 KNOWS_DISPATCH_MODES = None not in (_dispatch_modes, without_dispatch_modes, *_SELECTIVE)
+make_wrapper = _find("Tensor._make_wrapper_subclass", None)
+# Whether a tensor without values can stand in for one, and later become it. That needs torch 2.3.
+CAN_STAND_IN = bool(make_wrapper) and hasattr(torch.utils, "swap_tensors")
 
 
 def is_traced() -> bool:

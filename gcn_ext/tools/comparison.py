@@ -3,11 +3,12 @@
 import contextlib
 import copy
 import functools
+import importlib
 import random
 import textwrap
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,8 @@ import torch
 from torch import Tensor, nn
 
 from gcn_ext import measure
-from gcn_ext.tools.conversion import convert
+from gcn_ext.nn.layer import Layer
+from gcn_ext.tools.conversion import FUSION, convert, detach_fusion, message_passing_layers
 
 
 @dataclass(frozen=True)
@@ -32,9 +34,11 @@ class Report:
         builtin_seconds: The median time of a step of the built-ins: forward plus backward, in the
             model's own mode, with no loss and no optimiser.
         seconds: The same for gcn_ext.
-        layers: The layers converted, by their names in `model.named_modules()`.
+        layers: The layers that gained, by their names in `model.named_modules()`.
         share: The fraction of the built-ins' step that those layers take, forward and backward.
             It is timed by running their calls again without the rest of the model.
+        fused: Those of `layers` that kept their class, and whose messages were fused.
+        unchanged: For each other graph layer, why it ran as before.
     """
 
     max_abs_diff: float
@@ -46,6 +50,8 @@ class Report:
     seconds: float
     layers: tuple[str, ...]
     share: float
+    fused: tuple[str, ...] = ()
+    unchanged: Mapping[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         rows = [
@@ -58,8 +64,16 @@ class Report:
             ("max_grad_diff", "", f"{self.max_grad_diff:.1e}"),
         ]
         lines = [f"{name:<14}{left:>10}{right:>10}".rstrip() for name, left, right in rows]
-        names = ", ".join(name or "the model itself" for name in self.layers)
-        lines += textwrap.wrap(f"{'converted':<14}{names}", 80, subsequent_indent=" " * 14)
+        converted = [name for name in self.layers if name not in self.fused]
+        groups = [("converted", converted, ""), ("fused", list(self.fused), "")]
+        for reason in dict.fromkeys(self.unchanged.values()):
+            names = [name for name, found in self.unchanged.items() if found == reason]
+            groups.append(("as before", names, f": {reason}"))
+        for title, names, reason in groups:
+            if listed := ", ".join(name or "the model itself" for name in names):
+                lines += textwrap.wrap(
+                    f"{title:<14}{listed}{reason}", 80, subsequent_indent=" " * 14
+                )
         return "\n".join(lines)
 
     __repr__ = __str__
@@ -78,7 +92,7 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
     if not isinstance(model, nn.Module):
         raise TypeError(f"`model` must be a torch.nn.Module, but got {type(model).__name__}.")
     with torch.inference_mode(False), torch.enable_grad(), _random_state_kept():
-        if not (layers := _convert(_copy(model))):
+        if not (replaced := _convert(_copy(model))) and not _keeping_their_class(model):
             raise ValueError(
                 "`model` has no built-in layer that `gcn_ext.convert` can convert. Call `compare` "
                 "before `convert`, whose warning says why it leaves a layer."
@@ -87,7 +101,11 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
         evaluated.eval()
         differences = _differences(*_pair(evaluated, args, kwargs))
         builtin, ours = _pair(_copy(model), args, kwargs)
-        steps = {"builtin": builtin, "ours": ours, "layers": _layers_alone(builtin, layers)}
+        fused, unchanged = _what_was_fused(ours)
+        layers = tuple(name for name, _ in model.named_modules() if name in (*replaced, *fused))
+        steps = {"builtin": builtin, "ours": ours}
+        if layers:
+            steps["layers"] = _layers_alone(builtin, layers)
         # A gain of a tenth shows above the noise only after some tens of steps of each.
         seconds = min(max(100 * measure.once(builtin, builtin.device), 0.5), 5)
         times = measure.race(steps, builtin.device, seconds, rounds=3)
@@ -100,7 +118,9 @@ def compare(model: nn.Module, /, *args: Any, **kwargs: Any) -> Report:
         builtin_seconds=times["builtin"],
         seconds=times["ours"],
         layers=layers,
-        share=min(times["layers"] / times["builtin"], 1.0),  # two timings, each with its noise
+        share=min(times.get("layers", 0) / times["builtin"], 1.0),  # each timing has its noise
+        fused=fused,
+        unchanged=unchanged,
     )
 
 
@@ -156,8 +176,27 @@ def _convert(model: nn.Module) -> tuple[str, ...]:
     return tuple(name for name, module, cls in before if type(module) is not cls)
 
 
+def _keeping_their_class(model: nn.Module) -> dict[str, nn.Module]:
+    """PyG's layers that are not ours, by name. `convert` gives them fused messages."""
+    layers = [layer for layer in message_passing_layers(model) if not isinstance(layer, Layer)]
+    return {name: module for name, module in model.named_modules() if module in layers}
+
+
+def _what_was_fused(step: _Step) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The layers whose messages a step fuses, and for each of the others, why it does not."""
+    if not (layers := _keeping_their_class(step.model)):
+        return (), {}
+    with importlib.import_module(FUSION).outcomes() as outcomes:
+        step()
+    unseen = ["it was not called, or PyG did not call the hooks on its `propagate`"]
+    found = {name: outcomes.get(layer, unseen) for name, layer in layers.items()}
+    fused = tuple(name for name, reasons in found.items() if None in reasons)
+    return fused, {name: reasons[0] for name, reasons in found.items() if name not in fused}
+
+
 def _pair(model: nn.Module, args: Any, kwargs: Any) -> tuple[_Step, _Step]:
     """The steps of `model` and of a converted copy."""
+    detach_fusion(model)  # in case it was converted already
     builtin = _Step(model, args, kwargs)
     builtin(keep=True)  # lazy layers take their shape before they are copied
     converted = _copy(model)

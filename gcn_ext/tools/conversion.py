@@ -18,6 +18,7 @@ from gcn_ext.operator.lambda_max import LambdaMax, read_lambda
 Model = TypeVar("Model", bound=nn.Module)
 
 _ADAPTERS = {"torch_geometric.nn": "gcn_ext.pyg", "dgl.nn.pytorch": "gcn_ext.dgl"}
+FUSION = "gcn_ext.pyg.fusion.hooks"  # which can be imported only if PyG can
 # What follows from a built-in's lack of an option. The others are initialisers.
 _WITHOUT = {
     "variant": "so the answers would change wherever its own matrix differs; keep our layer",
@@ -44,15 +45,28 @@ def _labelled(model: nn.Module) -> Iterator[tuple[str, AnyLayer]]:
         yield f"{name or 'the model'} ({type(layer).__name__})", layer
 
 
+def message_passing_layers(model: nn.Module) -> list[AnyLayer]:
+    cls = getattr(sys.modules.get("torch_geometric.nn"), "MessagePassing", ())
+    return [layer for layer in model.modules() if isinstance(layer, cls)]
+
+
+def detach_fusion(model: nn.Module) -> None:
+    for layer in message_passing_layers(model):
+        importlib.import_module(FUSION).detach(layer)
+
+
 def convert(
     model: Model, *, variant: str | None = None, lambda_max: LambdaMax = None, force: bool = False
 ) -> Model:
-    """Turn the built-in layers that `gcn_ext.pyg` and `gcn_ext.dgl` offer into ours, in place.
+    """Speed up the graph layers of a model, in place.
 
-    Each layer stays the same object with the same parameters, so optimisers, hooks and checkpoints
-    go on working. A subclass keeps its class. One warning lists the layers that were left, names an
-    option that reached no layer, or says that there was nothing to convert. After an error, the
-    model is as it was.
+    The built-in layers that `gcn_ext.pyg` and `gcn_ext.dgl` offer become ours. Every other PyG
+    `MessagePassing` layer keeps its class, and gets fused messages. Each layer stays the same
+    object with the same parameters, so optimisers, hooks and checkpoints go on working.
+
+    One warning lists the layers of a class that we replace, or of a subclass, that kept their
+    class. It also names an option that reached no layer, or says that there was no graph layer to
+    work on. After an error, the model is as it was.
 
     Args:
         model: Any module, or a single layer.
@@ -86,6 +100,7 @@ def convert(
             except ValueError as error:
                 raise ValueError(f"Cannot convert {label}: {error}") from None
 
+    detach_fusion(model)
     for layer, cls in plan:
         if type(layer) is not cls:
             layer.__class__ = cls
@@ -98,14 +113,18 @@ def convert(
         elif variant is not None:
             layer._set_variant(variant)
 
+    others = [layer for layer in message_passing_layers(model) if not isinstance(layer, Layer)]
+    for layer in others:
+        importlib.import_module(FUSION).attach(layer)
+
     notes = []
     if left:
-        notes.append("left these layers as they were:\n  " + "\n  ".join(left))
-    elif not plan:
-        offered = ", ".join(sorted({cls.__name__ for cls in ours})) or "those of PyG and DGL"
+        notes.append("left these layers in their own class:\n  " + "\n  ".join(left))
+    elif not plan and not others:
+        offered = ", ".join(sorted({cls.__name__ for cls in ours})) or "DGL's GCN family"
         notes.append(
-            f"found nothing to convert in {type(model).__name__}. The layers that it converts "
-            f"are {offered}."
+            f"found nothing to convert in {type(model).__name__}. It works on every PyG "
+            f"`MessagePassing` layer, and on {offered}."
         )
     if variant is not None and all(cls._takes_lambda for _, cls in plan):
         notes.append("gave `variant` to no layer. It is for GCN layers and their relatives.")
@@ -126,7 +145,7 @@ def _reason_to_leave(layer: AnyLayer, record: DropIn | None, force: bool) -> str
 
 
 def revert(model: Model) -> Model:
-    """Turn our layers into the built-ins again, in place. The model then pickles without gcn_ext.
+    """Undo `convert`, in place. The model then pickles without gcn_ext.
 
     It raises a `ValueError`, and changes nothing, if a layer uses something that its built-in
     lacks, is a subclass of ours, or could answer differently as a built-in. `cached=True`, which
@@ -154,6 +173,7 @@ def revert(model: Model) -> Model:
         reasons += [f"{label}: {reason}"] if reason else []
     if reasons:
         raise ValueError("Cannot revert `model`, which is unchanged:\n  " + "\n  ".join(reasons))
+    detach_fusion(model)
     for layer in plan:
         cls = type(layer)
         for name in cls._drop_in.extras:

@@ -29,14 +29,14 @@ class Layout(Protocol):
 
     @property
     def reorders(self) -> bool:
-        """Whether `sample` has to put its result back in order, which costs a pass."""
+        """Whether `sddmm` spends a pass on reordering, which the transpose's might not need."""
 
     def __init__(self, positions: Positions) -> None: ...
 
     def load(self, values: Tensor) -> object:
         """The matrix with one of these values at each position, for `Backend.multiply`."""
 
-    def sample(self, left: Tensor, right: Tensor) -> Tensor:
+    def sddmm(self, left: Tensor, right: Tensor) -> Tensor:
         """The entry of `left @ right.T` at each position."""
 
 

@@ -76,10 +76,10 @@ class BagLayout:
         values = values.contiguous() if self.order is None else values.index_select(0, self.order)
         return self.pointers, self.columns, values
 
-    def sample(self, left: Tensor, right: Tensor) -> Tensor:
+    def sddmm(self, left: Tensor, right: Tensor) -> Tensor:
         if (missing := 8 - left.size(1)) > 0:  # narrower rows miss the vector instructions
             left, right = F.pad(left, (0, missing)), F.pad(right, (0, missing))
-        grouped = csr.sample(self.pointers, self.columns, left, right)
+        grouped = csr.sddmm(self.pointers, self.columns, left, right)
         if self.order is None:
             return grouped
         return grouped.new_zeros(self.size).index_add_(0, self.order, grouped)

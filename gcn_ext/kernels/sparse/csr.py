@@ -17,7 +17,7 @@ def matrix(pointers: Tensor, columns: Tensor, values: Tensor, shape: tuple[int, 
     )
 
 
-def sample(pointers: Tensor, columns: Tensor, left: Tensor, right: Tensor) -> Tensor:
+def sddmm(pointers: Tensor, columns: Tensor, left: Tensor, right: Tensor) -> Tensor:
     """The entries of `left @ right.T` at the positions of a CSR matrix."""
     if len(columns) > len(left) * len(right):  # duplicates; torch would drop the excess entries
         return (left @ right.T)[
@@ -53,9 +53,9 @@ class CsrLayout:
         merged = values.new_zeros(len(self.columns)).index_add_(0, self.slots, values)
         return matrix(self.pointers, self.columns, merged, self.shape), self.height
 
-    def sample(self, left: Tensor, right: Tensor) -> Tensor:
+    def sddmm(self, left: Tensor, right: Tensor) -> Tensor:
         left = F.pad(left, (0, 0, 0, self.shape[0] - self.height))
-        return sample(self.pointers, self.columns, left, right).index_select(0, self.slots)
+        return sddmm(self.pointers, self.columns, left, right).index_select(0, self.slots)
 
 
 def backend(spmm: Callable[[Tensor, Tensor], Tensor]) -> Backend:

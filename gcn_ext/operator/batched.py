@@ -56,7 +56,7 @@ def _with_a_column_per_sample(matrix: Matrix) -> Matrix:
 
 def _parts(matrix: Matrix) -> list[Matrix]:
     """A matrix for each sample, or for small ones a single block-diagonal matrix."""
-    entries, edges = _entries_by_sample(matrix), matrix.edges.as_list()
+    entries, edges = _entries_by_sample(matrix).contiguous(), matrix.edges.as_list()
     if entries.size(1) >= _OWN_PRODUCT_FROM and len(entries):
         return [matrix.with_entries(row) for row in entries]
     key = "repeated", matrix.has_diagonal

@@ -1,0 +1,150 @@
+"""The two hooks on a layer's `propagate` that give it fused messages.
+
+They are plain functions and keep nothing, so a layer with them can be copied, pickled and shared
+between threads as before.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch_geometric import EdgeIndex
+
+from gcn_ext.checks import FLOATS
+from gcn_ext.nn.drop_in import AnyLayer
+from gcn_ext.nn.modules import is_hooked
+from gcn_ext.pyg.fusion import costs
+from gcn_ext.pyg.fusion.stand_in import Features, StandIn, make_real
+from gcn_ext.runtime import private
+from gcn_ext.runtime.mode import PLAIN_TENSORS, find_mode
+
+Call = tuple[Any, Any, dict[str, Any]]  # what `propagate` got: `edge_index`, `size` and the rest
+Outcomes = dict[torch.nn.Module, list[str | None]]
+
+_KEY = "gcn_ext"  # PyG numbers its hooks, and a number could be given again in another process
+_STAGES = "propagate", "message", "aggregate"
+_UNKNOWN = "this release of PyG or torch lacks something that fused messages rely on"
+_outcomes: ContextVar[Outcomes | None] = ContextVar("gcn_ext_outcomes", default=None)
+
+
+def attach(layer: AnyLayer) -> None:
+    with contextlib.suppress(AttributeError):  # this PyG keeps its hooks elsewhere
+        before, after = layer._propagate_forward_pre_hooks, layer._propagate_forward_hooks
+        before[_KEY], after[_KEY] = before_propagate, after_propagate
+
+
+def detach(layer: AnyLayer) -> None:
+    for name in "_propagate_forward_pre_hooks", "_propagate_forward_hooks":
+        getattr(layer, name, {}).pop(_KEY, None)
+
+
+@contextlib.contextmanager
+def outcomes() -> Iterator[Outcomes]:
+    """For each call of each layer's `propagate`, None if it was fused, and otherwise the reason."""
+    token = _outcomes.set(found := Outcomes())
+    try:
+        yield found
+    finally:
+        _outcomes.reset(token)
+
+
+def before_propagate(layer: AnyLayer, call: Call) -> Call | None:
+    """Swap the features that `propagate` will gather from for `Features`, where that may pay."""
+    if private.is_compiling():
+        return None
+    edge_index, size, kwargs = call
+    if isinstance(found := _swap(layer, edge_index, kwargs), str):
+        _note(layer, found)
+        return None
+    return edge_index, size, kwargs | found
+
+
+def _swap(layer: AnyLayer, edge_index: Any, kwargs: dict[str, Any]) -> dict[str, object] | str:
+    """The arguments that are to change, or the reason why none is."""
+    if type(edge_index) not in (Tensor, EdgeIndex) or edge_index.layout != torch.strided:
+        return "its graph is a sparse matrix, which PyG multiplies by itself"
+    mode = find_mode(edge_index.device)
+    if not mode.caches or mode.kernel == "per_edge":
+        return "it is traced or transformed, or its device has no sparse kernels"
+    if (edges := edge_index.numel() // 2) < costs.MIN_EDGES and not mode.forced:
+        return costs.SMALL
+    if (gathered := getattr(layer, "_user_args", None)) is None or not private.CAN_STAND_IN:
+        return _UNKNOWN
+
+    swapped, dim, reason = dict[str, object](), layer.node_dim, None
+    for name, value in kwargs.items():
+        parts = value if type(value) in (tuple, list) else [value]
+        if f"{name}_j" not in gathered:
+            continue
+        if not (tensors := [part for part in parts if _can_stand_in(part, dim)]):
+            continue
+        x, nodes = tensors[0], max(tensor.size(dim) for tensor in tensors)
+        # Features of [nodes, heads, channels] are likely to get a factor for each head.
+        width, heads = x.numel() // x.size(dim), x.shape[dim % x.ndim + 1 : -1].numel()
+        trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        reason = costs.reason_not_to_fuse(edges, nodes, width, heads, trains, mode)
+        if not (reason := reason or _reason_to_leave(layer)):
+            new = [
+                Features.of(part, layer, mode) if _can_stand_in(part, dim) else part
+                for part in parts
+            ]
+            swapped[name] = type(value)(new) if parts is value else new[0]
+    return swapped or reason or "it gathers no features of neighbours"
+
+
+def after_propagate(layer: AnyLayer, call: Call, out: object) -> None:
+    """Make plain tensors of all that the layer has returned, or kept as an attribute.
+
+    A stand-in that was kept elsewhere has its own copies, and becomes real at its first use.
+    """
+    if private.is_compiling():
+        return
+    swapped = []
+    for value in call[2].values():
+        for part in value if type(value) in (tuple, list) else (value,):
+            if type(part) is Features:
+                swapped.append(part)
+    if not swapped:
+        return
+    kept = [value for value in vars(layer).values() if type(value) is StandIn]
+    make_real([out, kept], "it returns or keeps its messages")
+    gathers = [gather for features in swapped for gather in features.end()]
+    reasons = [gather.reason for gather in gathers if gather.reason]
+    is_fused = any(gather.is_fused and not gather.reason for gather in gathers)
+    _note(layer, None if is_fused else reasons[0] if reasons else _UNKNOWN)
+
+
+def _reason_to_leave(layer: AnyLayer) -> str | None:
+    if layer.explain or layer.decomposed_layers > 1:
+        return "it is being explained, or has `decomposed_layers`"
+    try:
+        tables = [
+            getattr(layer, f"_{stage}_forward_{when}")
+            for stage in _STAGES
+            for when in ("pre_hooks", "hooks")
+        ]
+    except AttributeError:
+        return _UNKNOWN
+    aggregation = layer.aggr_module
+    if sum(map(len, tables)) > 2 or (aggregation is not None and is_hooked(aggregation)):
+        return "it has hooks, which are shown the real messages"
+    if layer.aggr in ("max", "min"):
+        return f"it takes a {layer.aggr}imum"
+    return None
+
+
+def _can_stand_in(value: object, dim: int) -> bool:
+    if not isinstance(value, Tensor) or type(value) not in PLAIN_TENSORS:
+        return False
+    is_dense = value.layout == torch.strided and not value.is_nested
+    return (
+        is_dense and value.dtype in FLOATS and -value.ndim <= dim < value.ndim and value.numel() > 0
+    )
+
+
+def _note(layer: AnyLayer, reason: str | None) -> None:
+    if (found := _outcomes.get()) is not None:
+        found.setdefault(layer, []).append(reason)
