@@ -17,7 +17,7 @@ from harness.contenders import dgl_runs_on
 
 # Each is a module. Its docstring heads its report, `rows(setting)` yields each row's name and a
 # function from the setting to its result, and it names its `BASELINES` and default `SECONDS`.
-SUITES = "programs", "layers", "messages", "small", "relatives", "forms", "search"
+SUITES = "programs", "layers", "messages", "pieces", "small", "relatives", "forms", "search"
 
 
 def arguments():

@@ -25,8 +25,8 @@ def variants():
     for name in VARIANTS:
         layer = GCNConv(1, 1, variant=name, weight_initializer=torch.nn.init.ones_)
         signals[name] = layer(x, edges_of(graph))
-    figure = Figure(figsize=(11, 4.4), layout="constrained")
-    for axes, (name, signal) in zip(figure.subplots(2, 4).flat, signals.items()):
+    figure = Figure(figsize=(13, 4.4), layout="constrained")
+    for axes, (name, signal) in zip(figure.subplots(2, 5).flat, signals.items()):
         values = signal.flatten().tolist()
         labels = {i: f"{round(value, 2) + 0:g}" for i, value in enumerate(values)}
         colours = {"node_color": values, "cmap": "RdBu_r", "vmin": -4, "vmax": 4, "edgecolors": "k"}

@@ -20,11 +20,11 @@ import data
 import torch
 import torch.nn.functional as F
 
-from gcn_ext import measure
+from gcn_ext import dropout, measure
 
 LAPLACIANS = ["laplacian_sym", "laplacian_rw", "laplacian"]
 VARIANTS = {
-    "gcn": ["sym", "rw", "self_loop", "sum", *LAPLACIANS],
+    "gcn": ["sym", "rw", "sym_no_loops", "mean", "self_loop", "sum", *LAPLACIANS],
     "cheb": LAPLACIANS,
     "appnp": ["sym", "rw"],  # ten steps of an unnormalised matrix would blow up
     "chebnet2": LAPLACIANS,
@@ -70,7 +70,7 @@ class BuiltinModel(torch.nn.Module):
     def forward(self, *inputs):
         x, graph = inputs if self.framework.name == "pyg" else inputs[::-1]
         x = self.framework.call(self.convs[0], self.as_input(self.input_dropout(x)), graph)
-        return self.framework.call(self.convs[1], F.dropout(x.relu(), 0.5, self.training), graph)
+        return self.framework.call(self.convs[1], dropout(x.relu(), 0.5, self.training), graph)
 
 
 class PageRankModel(torch.nn.Module):

@@ -8,13 +8,16 @@ if TYPE_CHECKING:
     from gcn_ext.functional import chebyshev_coefficients, degree, lambda_max, polynomial
     from gcn_ext.graph.cache import clear_cache
     from gcn_ext.graph.graph import Graph
+    from gcn_ext.nn.dropout import Dropout, dropout
     from gcn_ext.operator.operator import Operator
     from gcn_ext.runtime.mode import use_kernel
-    from gcn_ext.tools.comparison import Report, compare
+    from gcn_ext.tools.comparison import compare
     from gcn_ext.tools.conversion import convert, revert
+    from gcn_ext.tools.report import Report
 
 __version__ = "0.2.0"
 __all__ = [
+    "Dropout",
     "Graph",
     "Operator",
     "Report",
@@ -23,6 +26,7 @@ __all__ = [
     "compare",
     "convert",
     "degree",
+    "dropout",
     "lambda_max",
     "polynomial",
     "revert",
@@ -33,7 +37,7 @@ __all__ = [
 _HOMES = {
     "Graph": "graph.graph",
     "Operator": "operator.operator",
-    "Report": "tools.comparison",
+    "Report": "tools.report",
     "compare": "tools.comparison",
     "convert": "tools.conversion",
     "revert": "tools.conversion",
@@ -41,6 +45,8 @@ _HOMES = {
     "polynomial": "functional",
     "degree": "functional",
     "lambda_max": "functional",
+    "Dropout": "nn.dropout",
+    "dropout": "nn.dropout",
     "use_kernel": "runtime.mode",
     "clear_cache": "graph.cache",
 }

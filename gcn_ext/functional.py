@@ -184,6 +184,8 @@ def degree(
     checks.choice("variant", variant, VARIANTS)
     graph, dtype, mode = _current(_graph(edge_index, edge_weight, num_nodes, None))
     edges, rule = graph.edges_for(mode), VARIANTS[variant]
+    if edges.kind == "bipartite":
+        raise ValueError("`degree` is for subgraphs and blocks, but this graph is bipartite.")
     weight = None if graph.weight is None else graph.weight.to(dtype)
     values, loops = normalise.with_loops(edges, weight, rule, dtype)
     neighbours = normalise.degrees(edges, values, "in", rule, dtype)

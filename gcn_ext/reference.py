@@ -9,8 +9,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+Size = int | tuple[int, int]
+
 MAX_NODES = 10_000
-_VARIANTS = ("sum", "self_loop", "rw", "sym", "laplacian", "laplacian_rw", "laplacian_sym")
+_LAPLACIANS = ("laplacian", "laplacian_rw", "laplacian_sym")
+_VARIANTS = ("sum", "self_loop", "mean", "rw", "sym_no_loops", "sym", *_LAPLACIANS)
 
 
 def _double(values: Tensor) -> Tensor:
@@ -18,9 +21,13 @@ def _double(values: Tensor) -> Tensor:
     return (values.cpu() if values.device.type == "mps" else values).double()
 
 
-def adjacency(edge_index: Tensor, edge_weight: Tensor | None = None, *, num_nodes: int) -> Tensor:
-    """A, where an edge src -> dst adds its weight to A[dst, src]."""
-    if not 0 <= num_nodes <= MAX_NODES:
+def adjacency(edge_index: Tensor, edge_weight: Tensor | None = None, *, num_nodes: Size) -> Tensor:
+    """A, where an edge src -> dst adds its weight to A[dst, src].
+
+    `num_nodes` may be a pair, (sources, destinations), for two sets of nodes.
+    """
+    sizes = num_nodes if isinstance(num_nodes, tuple) else (num_nodes, num_nodes)
+    if not all(0 <= size <= MAX_NODES for size in sizes):
         raise ValueError(
             f"`num_nodes` is {num_nodes}, but the dense reference takes 0 to {MAX_NODES}. "
             "Test on a smaller graph."
@@ -30,24 +37,30 @@ def adjacency(edge_index: Tensor, edge_weight: Tensor | None = None, *, num_node
             f"`edge_index` must hold integers in shape [2, E], but has {edge_index.dtype} in "
             f"{list(edge_index.shape)}."
         )
-    if ((edge_index < 0) | (edge_index >= num_nodes)).any():
-        raise IndexError(f"`edge_index` must hold node ids from 0 to {num_nodes - 1}.")
+    for ids, size in zip(edge_index, sizes):
+        if ((ids < 0) | (ids >= size)).any():
+            raise IndexError(f"`edge_index` must hold node ids from 0 to {size - 1}.")
     weight = _double(
         torch.ones_like(edge_index[0]) if edge_weight is None else edge_weight
     ).flatten()
     src, dst = edge_index.long().to(weight.device)
     if len(weight) != len(src) or not weight.isfinite().all():
         raise ValueError(f"`edge_weight` must hold {len(src)} finite numbers, one per edge.")
-    return weight.new_zeros(num_nodes, num_nodes).index_put((dst, src), weight, accumulate=True)
+    return weight.new_zeros(sizes[1], sizes[0]).index_put((dst, src), weight, accumulate=True)
 
 
 def matrix(
-    edge_index: Tensor, edge_weight: Tensor | None = None, *, num_nodes: int, variant: str = "sym"
+    edge_index: Tensor, edge_weight: Tensor | None = None, *, num_nodes: Size, variant: str = "sym"
 ) -> Tensor:
-    """The matrix M of a variant."""
-    if variant not in _VARIANTS:
-        raise ValueError(f"`variant` must be one of {_VARIANTS}, but got {variant!r}.")
+    """The matrix M of a variant. Two sets of nodes have those without a term for a node itself."""
+    variants = ("sum", "mean", "sym_no_loops") if isinstance(num_nodes, tuple) else _VARIANTS
+    if variant not in variants:
+        raise ValueError(f"`variant` must be one of {variants}, but got {variant!r}.")
     a = adjacency(edge_index, edge_weight, num_nodes=num_nodes)
+    if isinstance(num_nodes, tuple):
+        if variant == "sym_no_loops":
+            return _power(a.sum(1), -0.5) @ a @ _power(a.sum(0), -0.5)
+        return _power(a.sum(1), -1) @ a if variant == "mean" else a
     identity = torch.eye(num_nodes, dtype=a.dtype, device=a.device)
     if variant in ("self_loop", "rw", "sym"):
         has_loop = adjacency(edge_index, num_nodes=num_nodes).diagonal() > 0
@@ -57,9 +70,9 @@ def matrix(
         # I - D⁻¹A is D⁻¹(D - A), in which a loop cancels exactly, plus 1 where the degree is zero.
         a = torch.diag((a * (1 - identity)).sum(1)) - a * (1 - identity)
         isolated = identity * (degree == 0)
-    if variant.endswith("rw"):
+    if variant in ("mean", "rw", "laplacian_rw"):
         return _power(degree, -1) @ a + isolated
-    if variant.endswith("sym"):
+    if "sym" in variant:
         return _power(degree, -0.5) @ a @ _power(degree, -0.5) + isolated
     return a
 
@@ -107,8 +120,8 @@ def chebyshev(
     lambda_max: float | Tensor | str | None = None,
 ) -> Tensor:
     """Σ_k T_k(L̃) X W_k + b on one graph, for `weights` of shape [K, in, out]."""
-    if variant not in _VARIANTS[4:]:
-        raise ValueError(f"`variant` must be one of {_VARIANTS[4:]}, but got {variant!r}.")
+    if variant not in _LAPLACIANS:
+        raise ValueError(f"`variant` must be one of {_LAPLACIANS}, but got {variant!r}.")
     laplacian = matrix(edge_index, edge_weight, num_nodes=x.size(-2), variant=variant)
     identity = torch.eye(len(laplacian), dtype=laplacian.dtype, device=laplacian.device)
     if lambda_max is None:

@@ -7,7 +7,7 @@ import torch
 from hypothesis import strategies as st
 
 LAPLACIANS = ["laplacian", "laplacian_rw", "laplacian_sym"]
-VARIANTS = ["sum", "self_loop", "rw", "sym", *LAPLACIANS]
+VARIANTS = ["sum", "self_loop", "mean", "rw", "sym_no_loops", "sym", *LAPLACIANS]
 PATH = torch.tensor([[0, 1, 1, 2], [1, 0, 2, 1]])
 
 

@@ -296,7 +296,7 @@ def test_what_has_no_builtin_is_not_reverted_and_pickles_by_its_public_name(adap
         model.graph = gcn_ext.Graph(edges)
         model.operator = model.graph.operator()
         model.operator @ x
-        public = {f"gcn_ext.{name}" for name in (*gcn_ext.__all__, "nn.FeatureDropout")}
+        public = {f"gcn_ext.{name}" for name in gcn_ext.__all__}
         public |= {f"gcn_ext.{adapter.name}.{name}" for name in ours.__all__}
         assert f"gcn_ext.{adapter.name}.{type(model).__name__}" in names_in_pickle(model)
         assert names_in_pickle(model) <= public

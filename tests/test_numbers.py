@@ -16,7 +16,6 @@ from gcn_ext.graph import cache
 from gcn_ext.kernels import buffers
 from gcn_ext.kernels.dense import large
 from gcn_ext.kernels.dense import linear as dense
-from gcn_ext.nn import FeatureDropout
 from gcn_ext.operator import bound
 from gcn_ext.runtime.mode import find_mode
 
@@ -384,7 +383,7 @@ def test_features_that_are_mostly_zeros(adapter, dtype, k):
 
 
 def test_input_dropout_on_features_that_are_mostly_zeros():
-    x, dropout = bag_of_words(), FeatureDropout(0.75)
+    x, dropout = bag_of_words(), gcn_ext.Dropout(0.75)
     for out in dropout(x), dropout(x), dropout(x):
         kept = out != 0
         close(out[kept], 4 * x[kept], 1e-6)
@@ -394,10 +393,10 @@ def test_input_dropout_on_features_that_are_mostly_zeros():
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_input_dropout_draws_alike_in_both_runs_of_a_checkpoint(reentrant):
     x, scale = bag_of_words(), torch.ones(433, requires_grad=True)
-    out = checkpoint(lambda s: FeatureDropout(0.5)(x * s), scale, use_reentrant=reentrant)
+    out = checkpoint(lambda s: gcn_ext.Dropout(0.5)(x * s), scale, use_reentrant=reentrant)
     out.sum().backward()
     close(scale.grad, out.sum(0), 1e-5)
-    (slope,) = torch.autograd.grad(FeatureDropout(0.5)(x.requires_grad_()).sum(), x)
+    (slope,) = torch.autograd.grad(gcn_ext.Dropout(0.5)(x.requires_grad_()).sum(), x)
     assert slope[x == 0].mean().item() == pytest.approx(1, abs=0.02)
 
 

@@ -448,3 +448,57 @@ def test_41_sending_a_graph_to_another_process_leaves_the_senders_as_it_was(edge
 def test_bad_input_is_named(call, error, words):
     with pytest.raises(error, match=words):
         call(Graph(PATH))
+
+
+class Weighted(torch.nn.Module):
+    def __init__(self, graph):
+        super().__init__()
+        self.graph = Graph(graph.edge_index, num_nodes=graph.n)
+        self.weight = torch.nn.Parameter(graph.weight.detach().clone())
+
+    def forward(self, x):
+        L = self.graph.scaled_laplacian(lambda_max=2.0, edge_weight=self.weight)
+        return self.graph.operator("rw", edge_weight=self.weight).matmul(L.matmul(x))
+
+
+@pytest.mark.parametrize("how", ["functional_call", "assign", "parametrisation", "compile"])
+def test_weights_given_to_an_operator_follow_a_modules_own(how):
+    graph = random_graph()
+    module, x, other = Weighted(graph), graph.features(2), graph.weight.detach().exp()
+    module(x)
+    if how == "functional_call":
+        out = torch.func.functional_call(module, {"weight": other.requires_grad_()}, x)
+        assert torch.autograd.grad(out.sum(), other)[0].any()
+    elif how == "parametrisation":
+        torch.nn.utils.parametrize.register_parametrization(module, "weight", torch.nn.Softplus())
+        out, other = module(x), module.weight
+    else:
+        module.load_state_dict({"weight": other}, assign=True)
+        out = (
+            torch.compile(module, backend="eager", fullgraph=True)(x)
+            if how == "compile"
+            else module(x)
+        )
+    M, L = (
+        reference.matrix(graph.edge_index, other, num_nodes=graph.n, variant=variant)
+        for variant in ("rw", "laplacian_sym")
+    )
+    close(out, M @ (L @ x - x))
+
+
+def test_an_operator_keeps_the_weights_that_it_was_given():
+    n, edges, weight = random_graph()
+    graph, x = Graph(edges, num_nodes=n), torch.ones(n).double()
+    for given_weight in weight.detach().clone(), torch.nn.Parameter(weight.detach().clone()):
+        M = graph.operator("sum", edge_weight=given_weight)
+        wanted = reference.adjacency(edges, weight, num_nodes=n) @ x
+        with torch.no_grad():
+            given_weight.zero_()
+        close(M @ x, wanted)
+    with pytest.raises(RuntimeError, match="changed in place"):
+        (M @ x).sum().backward()
+    close(graph.operator("sum") @ x, edges[1].bincount(minlength=n).double())
+    with pytest.raises(ValueError, match="holds its own weights"):
+        Graph(edges, weight).operator(edge_weight=weight)
+    with pytest.raises(ValueError, match="one number per edge"):
+        graph.operator(edge_weight=weight[1:])

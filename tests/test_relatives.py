@@ -6,6 +6,7 @@ import inspect
 import pickle
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import pytest
 import torch
@@ -18,6 +19,7 @@ from torch.nn.utils import prune
 
 import gcn_ext
 from gcn_ext import reference
+from gcn_ext.operator import bound
 
 BOTH, STEPS, RATES = [True, False], [2, 3, 1, 0], [0.25, 0.0, 1.0]
 SIZED = {"bias": BOTH}
@@ -647,3 +649,28 @@ def test_the_other_modules_stored_whole_open_and_give_their_stored_output(adapte
         for name, (module, x, wanted) in torch.load(file, weights_only=False).items():
             inputs = x.to(adapter.device), PATH.to(adapter.device)
             close(Kind(adapter.name, name)(adapter.ready(module), *inputs), wanted)
+
+
+@kinds("SGConv")
+def test_cached_propagates_again_only_after_a_change(kind):
+    layer, theirs, (n, edges, weight) = kind.pair(cached=True)[0], kind.pair()[1], random_graph()
+    edges, weight = (t[..., edges[0] != edges[1]] for t in (edges, weight))
+    edges, x = torch.cat([edges, torch.arange(n).expand(2, -1)], 1), torch.randn(n, 5)
+    graph = Adapter(kind.framework).graph(edges, n)
+    weight = torch.cat([weight.detach(), torch.ones(n)])
+
+    def deeper():
+        for module in layer, theirs:
+            setattr(module, "K" if kind.framework == "pyg" else "_k", 3)
+
+    changes = [lambda: None, lambda: x.numpy().put(3, 9), lambda: weight.data[:4].mul_(2), deeper]
+    for change in changes:
+        change()
+        with mock.patch.object(bound, "choose_route", wraps=bound.choose_route) as products:
+            agree(kind, layer, theirs, x, graph, weight)
+            first = products.call_count
+            kind(layer, x, graph, weight).zero_()
+            agree(kind, layer, theirs, x, graph, weight)
+        assert products.call_count == first > 0
+    agree(kind, layer, theirs, x.requires_grad_(), graph, weight)
+    agree(kind, layer, theirs, x.detach(), graph, weight.requires_grad_())

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch_geometric.utils import remove_self_loops
 
-from gcn_ext.nn import FeatureDropout
+from gcn_ext import Dropout
 from gcn_ext.operator.bound import linear
 from gcn_ext.runtime.mode import find_mode
 from harness import contenders, data, graphs
@@ -157,7 +157,7 @@ class Problem:
             contenders.load(layer, *parameters)
         layers.to(**self.to)
         mode, samples = self.row.mode, itertools.cycle(self.samples)
-        dropout = FeatureDropout(0.5).eval() if mode == "model" else None
+        dropout = Dropout(0.5).eval() if mode == "model" else None
         optimiser = torch.optim.Adam(layers.parameters(), 0.01, fused=torch.__version__ >= "2.4")
         kept = None if self.fresh else [contender.prepare(self.samples[0][0])]
         sources = [*layers.parameters(), self.x, self.samples[0][0].weight]

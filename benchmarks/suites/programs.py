@@ -28,6 +28,7 @@ from suites import models
 
 SECONDS = 1
 BASELINES = (report.REPLACED,)
+WITH_DROPOUT = "gcn_ext with its dropout"
 QUICK = (
     "GCN on Cora, input dropout, PyG",
     "GCN on Cora, PyG",
@@ -257,8 +258,13 @@ def race(build, ours, setting, peaks=False):
     model = program.model.to(setting.device, setting.dtype)
     twin, notes = converted(model)
     makers = {ours: partial(_step, program, twin), builtin: partial(_step, program, model)}
+    if any(type(module) is torch.nn.Dropout and module.p for module in model.modules()):
+        fastest = gcn_ext.convert(copy.deepcopy(model), dropout=True)
+        makers[WITH_DROPOUT] = partial(_step, program, fastest)
     steps = timing.checked(makers, setting, warm=2)
     times = timing.race(steps, setting, rounds=5)
+    if WITH_DROPOUT in times:
+        notes["with `dropout=True`"] = f"{times[builtin] / times.pop(WITH_DROPOUT):.2f}x"
     found = _compared(program)
     part = min(found.share * found.builtin_seconds / times[builtin], 1)
     notes["layers converted"] = f"{len(found.layers)} of {notes['layers converted'].split()[-1]}"

@@ -27,7 +27,9 @@ class Convention(NamedTuple):
 VARIANTS = {
     "sum": Convention(),
     "self_loop": Convention(fill=1, loops="sum"),
+    "mean": Convention(1, 0),
     "rw": Convention(1, 0, fill=1, loops="sum"),
+    "sym_no_loops": Convention(0.5, 0.5),
     "sym": Convention(0.5, 0.5, fill=1, loops="sum"),
     "laplacian": Convention(laplacian=True),
     "laplacian_rw": Convention(1, 0, laplacian=True),

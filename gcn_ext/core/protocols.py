@@ -72,6 +72,9 @@ class OperatorLike(Protocol):
     def polynomial(self, x: Tensor, coefficients: Coefficients, basis: Basis) -> Tensor:
         """Σ_k c_k P_k(M) x."""
 
+    def cached_polynomial(self, x: Tensor, coefficients: list[float]) -> Tensor | None:
+        """Σ_k c_k Mᵏ x, as kept from an earlier call, or None if it cannot be. It is read-only."""
+
     def with_dropout(self, dropout: Callable[[Tensor], Tensor]) -> "OperatorLike":
         """M with `dropout` applied to its entries: first the edges', then the diagonal's."""
 

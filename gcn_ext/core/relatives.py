@@ -13,26 +13,38 @@ from gcn_ext.core.weights import each_linear, identity_mapping
 Function = Callable[[Tensor], Tensor]
 
 
+def power_series(M: OperatorLike, x: Tensor, coefficients: list[float], cached: bool) -> Tensor:
+    """(Σ_k c_k Mᵏ) X, as a new tensor."""
+    kept = M.cached_polynomial(x, coefficients) if cached else None
+    return polynomial(M, x, coefficients) if kept is None else kept.clone()
+
+
 def smoothed(
-    M: OperatorLike, x: Tensor, coefficients: list[float], weight: Weight, bias: Bias
+    M: OperatorLike, x: Tensor, coefficients: list[float], weight: Weight, bias: Bias, cached: bool
 ) -> Tensor:
-    """(Σ_k c_k Mᵏ) X W + b."""
+    """(Σ_k c_k Mᵏ) X W + b. With `cached`, the propagated features are kept for the next call."""
+    if not isinstance(weight, Tensor):  # a module may write over what it is given
+        return M.linear_of_sums(power_series(M, x, coefficients, cached), weight, bias)
+    if cached and (kept := M.cached_polynomial(x, coefficients)) is not None:
+        return M.linear_of_sums(kept, weight, bias)
     if M.weight_first(x, weight):
         return M.add(polynomial(M, M.linear(x, weight), coefficients), 1.0, (1.0, bias))
     return M.linear_of_sums(polynomial(M, x, coefficients), weight, bias)
 
 
-def sgc(M: OperatorLike, x: Tensor, K: int, weight: Weight, bias: Bias) -> Tensor:
+def sgc(M: OperatorLike, x: Tensor, K: int, weight: Weight, bias: Bias, cached: bool) -> Tensor:
     """Mᴷ X W + b."""
-    return smoothed(M, x, [0.0] * K + [1.0], weight, bias)
+    return smoothed(M, x, [0.0] * K + [1.0], weight, bias, cached)
 
 
-def ssgc(M: OperatorLike, x: Tensor, K: int, alpha: Scalar, weight: Weight, bias: Bias) -> Tensor:
+def ssgc(
+    M: OperatorLike, x: Tensor, K: int, alpha: Scalar, weight: Weight, bias: Bias, cached: bool
+) -> Tensor:
     """(α I + (1 - α)/K Σ_{k=1..K} Mᵏ) X W + b."""
     if isinstance(alpha, Tensor):  # perhaps learnable, and one for each node or feature
-        mean = polynomial(M, x, [0.0] + [1 / max(K, 1)] * K)
+        mean = power_series(M, x, [0.0] + [1 / max(K, 1)] * K, cached)
         return M.linear_of_sums(alpha * x.to_dense() + (1 - alpha) * mean, weight, bias)
-    return smoothed(M, x, [alpha] + [(1 - alpha) / max(K, 1)] * K, weight, bias)
+    return smoothed(M, x, [alpha] + [(1 - alpha) / max(K, 1)] * K, weight, bias, cached)
 
 
 def appnp(M: OperatorLike, x: Tensor, K: int, alpha: Scalar, dropout: Function | None) -> Tensor:

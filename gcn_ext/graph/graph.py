@@ -43,7 +43,8 @@ class Graph(HasEdges):
     Args:
         edge_index: Sources and destinations, [2, E].
         edge_weight: [E], or [B, E] for weights of each sample's own.
-        num_nodes: By default, the length of `batch`, or else the largest id plus one.
+        num_nodes: By default, the length of `batch`, or else the size that an `EdgeIndex` knows,
+            or else the largest id plus one. A pair, (sources, destinations), means two sets.
         batch: The graph of each node, so that each graph has its own λ.
     """
 
@@ -71,19 +72,20 @@ class Graph(HasEdges):
         edge_index: Tensor,
         edge_weight: Tensor | None = None,
         *,
-        num_nodes: int | None = None,
+        num_nodes: int | tuple[int, int] | None = None,
         batch: Tensor | None = None,
     ) -> None:
-        edge_index = validation.edge_index(edge_index)
+        known, edge_index = validation.known_sizes(edge_index), validation.edge_index(edge_index)
         mode = find_mode(edge_index.device)
         if num_nodes is None and isinstance(batch, Tensor):
             num_nodes = batch.numel()
-        if num_nodes is not None and mode.readable:  # a traced size stays symbolic
-            num_nodes = checks.count("num_nodes", num_nodes, least=0)
-        batch = validation.batch(batch, num_nodes or 0, edge_index.device)
+        sizes, kind = validation.sizes(num_nodes, known, edge_index, mode)
+        if batch is not None:
+            checks.square("edge_index", kind, "`batch`")
+            batch = validation.batch(batch, sizes[0] if sizes else 0, edge_index.device)
         if not mode.eager:  # nothing else will copy them
             edge_index, batch = edge_index.clone(), None if batch is None else batch.clone()
-        ids = Ids((edge_index,), "src_dst", None if num_nodes is None else (num_nodes, num_nodes))
+        ids = Ids((edge_index,), "src_dst", sizes, kind)
         found, followed = _snapshot(ids, edge_weight, "samples", mode)
         self._become(found.with_batch(batch, mode), followed)
 
@@ -113,7 +115,7 @@ class Graph(HasEdges):
 
     @property
     def num_nodes(self) -> int:
-        """The rows of features that it takes: a block's sources, or a shard's own nodes."""
+        """The rows of features that it takes: the sources, or a shard's own nodes."""
         return self.edges.num_rows
 
     @property
@@ -122,16 +124,24 @@ class Graph(HasEdges):
         return self.edges.num_edges(self.followed.source if self.followed else self.weight)
 
     @entry
-    def operator(self, variant: str = "sym") -> "Operator":
-        """The matrix M of a variant, with the values that the weights have now."""
-        return gcn_ext.Operator(self, variant)
+    def operator(self, variant: str = "sym", *, edge_weight: Tensor | None = None) -> "Operator":
+        """The matrix M of a variant, with the values that the weights have now.
+
+        `edge_weight` weights this operator alone, on a graph that has no weights. Pass a module's
+        own weights this way, which also follows `functional_call` and parametrisations.
+        """
+        return gcn_ext.Operator(self, variant, edge_weight)
 
     @entry
     def scaled_laplacian(
-        self, variant: str = "laplacian_sym", lambda_max: "LambdaMax" = None
+        self,
+        variant: str = "laplacian_sym",
+        lambda_max: "LambdaMax" = None,
+        *,
+        edge_weight: Tensor | None = None,
     ) -> "Operator":
         """L̃ = 2L/λ - I. `lambda_max` is a number, one per graph, `"exact"` or None."""
-        return gcn_ext.Operator(self, variant, True, lambda_max)
+        return gcn_ext.Operator(self, variant, edge_weight, True, lambda_max)
 
     def to(self, device: torch.device | str | int) -> "Graph":
         """This graph on `device`. Learnable weights are still followed."""

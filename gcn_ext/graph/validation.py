@@ -1,5 +1,7 @@
 """Checks on the arguments that make up a graph, and the advice for one in the wrong form."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,11 +9,13 @@ from gcn_ext.checks import (
     INTEGERS,
     ORDER,
     SPARSE_LAYOUTS,
+    count,
     describe,
     is_graph_and_weights,
     numbers,
     vector,
 )
+from gcn_ext.graph.edges import Kind
 from gcn_ext.runtime.mode import Mode, find_mode
 
 MAX_SIZE = 2**31 - 1
@@ -35,6 +39,36 @@ def edge_index(value: object) -> Tensor:
         + (_graph_fix(value, "edge_index") or _ids_fix(value))
         + _order_fix(value)
     )
+
+
+def known_sizes(value: object) -> tuple[int | None, int | None]:
+    """The numbers of sources and of destinations, as far as PyG's `EdgeIndex` knows them."""
+    if type(value) is Tensor:
+        return None, None
+    return getattr(value, "num_rows", None), getattr(value, "num_cols", None)
+
+
+def sizes(
+    num_nodes: object, known: tuple[int | None, int | None], edge_index: Tensor, mode: Mode
+) -> tuple[tuple[int, int] | None, Kind]:
+    """The sources and destinations of a `Graph`, unless its largest id is to tell, and its kind."""
+
+    def read(value: Any) -> int:
+        return count("num_nodes", value, least=0) if mode.readable else value  # it may be symbolic
+
+    if isinstance(num_nodes, (tuple, list)) and len(num_nodes) == 2:
+        return (read(num_nodes[0]), read(num_nodes[1])), "bipartite"
+    if num_nodes is not None:
+        return (read(num_nodes),) * 2, "square"
+    if known == (None, None):
+        return None, "square"
+    # A side of unknown size is the same set as the other, unless its ids go beyond that.
+    least = known[0] or known[1] or 0
+    sources, destinations = (
+        max(least, int(ids.max()) + 1 if len(ids) else 0) if size is None else size
+        for size, ids in zip(known, edge_index)
+    )
+    return (sources, destinations), "square" if sources == destinations else "bipartite"
 
 
 def _graph_fix(value: object, name: str) -> str | None:

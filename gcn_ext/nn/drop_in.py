@@ -29,5 +29,5 @@ def first_reason(reasons: Iterable[Reason], layer: AnyLayer) -> str | None:
 
 def keeps_features(layer: AnyLayer) -> str | None:
     if getattr(layer, "cached", False) or getattr(layer, "_cached", False):
-        return "`cached=True` keeps propagated features, which ours does not"
+        return "`cached=True` keeps propagated features unchecked, which is quicker than ours"
     return None

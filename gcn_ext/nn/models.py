@@ -11,7 +11,7 @@ from gcn_ext.graph.graph import Graph
 from gcn_ext.graph.validation import graph_count
 from gcn_ext.nn.coarsening import coarsen
 from gcn_ext.nn.drop_in import AnyLayer
-from gcn_ext.nn.dropout import FeatureDropout
+from gcn_ext.nn.dropout import Dropout
 from gcn_ext.nn.layer import Layer
 from gcn_ext.nn.modules import plain_linear
 from gcn_ext.operator.bound import linear
@@ -63,7 +63,7 @@ class _Stack(_Model):
         checks.probability("dropout", dropout)
         super().__init__()
         self.in_channels, self.hidden_channels, self.out_channels = sizes
-        self.num_layers, self.dropout = len(widths), nn.Dropout(dropout)
+        self.num_layers, self.dropout = len(widths), Dropout(dropout)
         self.convs = nn.ModuleList(self._new_layer(a, b, **options) for a, b in widths)
 
 
@@ -95,7 +95,7 @@ class GCNBase(_Stack):
         last = hidden_channels if out_channels is None else out_channels
         sizes = in_channels, hidden_channels, last
         super().__init__(sizes, num_layers, dropout, {"variant": variant, **kwargs})
-        self.input_dropout = FeatureDropout(input_dropout)
+        self.input_dropout = Dropout(input_dropout)
 
     def _run(self, x: Tensor, convolve: Callable[[int, nn.Module, Tensor], Tensor]) -> Tensor:
         for i, conv in enumerate(self.convs):
@@ -155,8 +155,8 @@ class ChebNetIIBase(_Model):
         super().__init__()
         self.in_channels, self.hidden_channels, self.out_channels = sizes
         self.num_layers, self.lins = len(widths), nn.ModuleList(nn.Linear(*w) for w in widths)
-        self.input_dropout, self.dropout = FeatureDropout(input_dropout), nn.Dropout(dropout)
-        self.filter_dropout = nn.Dropout(filter_dropout)
+        self.input_dropout, self.dropout = Dropout(input_dropout), Dropout(dropout)
+        self.filter_dropout = Dropout(filter_dropout)
         self.filter = self._new_layer(K, **kwargs)
 
     def _transform(self, name: str, x: Tensor) -> Tensor:

@@ -1,15 +1,17 @@
 """An operator for the length of one call, in which the mode and the dtype are known."""
 
+import functools
 from collections.abc import Callable
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from gcn_ext.core.conventions import UNNORMALISED
+from gcn_ext.core.conventions import MONOMIAL, UNNORMALISED
 from gcn_ext.core.protocols import Basis, Bias, Coefficients, Scalar, Term, Weight
-from gcn_ext.graph import features
+from gcn_ext.graph import cache, features
 from gcn_ext.graph.graph import Graph
+from gcn_ext.graph.weights import is_constant
 from gcn_ext.kernels.dense import linear as dense
 from gcn_ext.kernels.dense.sums import add_terms
 from gcn_ext.kernels.sparse.backend import Backend
@@ -87,6 +89,16 @@ class BoundOperator:
 
     def polynomial(self, x: Tensor, coefficients: Coefficients, basis: Basis) -> Tensor:
         return polynomial.apply(self, x, coefficients, basis)
+
+    def cached_polynomial(self, x: Tensor, coefficients: list[float]) -> Tensor | None:
+        matrix, mode = self.matrix, self.mode
+        if matrix is None or not (matrix.reused and mode.caches and is_constant(x)):
+            return None
+        if x.layout != torch.strided or self.graph.edges.shard is not None:
+            return None
+        key = "propagated", id(matrix), *coefficients, cache.place(x, mode)
+        propagate = functools.partial(self.polynomial, x.detach(), coefficients, MONOMIAL)
+        return cache.get(key, (x,), (matrix, x), propagate, mode)
 
     def with_dropout(self, dropout: Callable[[Tensor], Tensor]) -> "BoundOperator":
         matrix = self.prepared().listed(self.mode)

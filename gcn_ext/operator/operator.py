@@ -12,15 +12,24 @@ from torch.utils.hooks import unserializable_hook
 from gcn_ext import checks
 from gcn_ext.core.conventions import LAPLACIANS, VARIANTS
 from gcn_ext.core.scatter import sum_dtype
+from gcn_ext.graph.dense_edges import DenseEdges
 from gcn_ext.graph.edges import Edges
 from gcn_ext.graph.graph import Graph
-from gcn_ext.graph.weights import current_values
+from gcn_ext.graph.weights import Followed, arranged, current_values
+from gcn_ext.operator import edge_dropout
 from gcn_ext.operator.assemble import Recipe, prepare
 from gcn_ext.operator.bound import BoundOperator
 from gcn_ext.operator.lambda_max import Lambda, LambdaMax, read_lambda
 from gcn_ext.operator.stale import refuse_changes
 from gcn_ext.operator.variants import variant_rule
-from gcn_ext.runtime.autograd import Memo, hooks_saved_tensors, is_batched, is_recording, remember
+from gcn_ext.runtime.autograd import (
+    Memo,
+    hooks_saved_tensors,
+    is_batched,
+    is_recording,
+    outside_inference_mode,
+    remember,
+)
 from gcn_ext.runtime.entry import HasEdges, entry
 from gcn_ext.runtime.mode import Mode, find_mode
 
@@ -38,24 +47,37 @@ class Operator(HasEdges):
     graph: Graph  # with the values that its weights had when this was made
     _matrices: Memo | None  # by dtype, unless it was made in a mode that allows no caching
     _transposed = False
+    _draw: edge_dropout.Draw | None = None
+    _dropped: Memo  # by dtype: a matrix, and what `_draw` leaves of it
 
     def __init__(
-        self, graph: Graph, variant: str, scaled: bool = False, lambda_max: LambdaMax = None
+        self,
+        graph: Graph,
+        variant: str,
+        weight: Tensor | None = None,
+        scaled: bool = False,
+        lambda_max: LambdaMax = None,
     ) -> None:
         checks.choice("variant", variant, LAPLACIANS if scaled else VARIANTS)
         given: Lambda | None = None
         if scaled:
             checks.square("Graph", graph.edges.kind, "A scaled Laplacian")
             given = "default" if lambda_max is None else read_lambda(lambda_max, samples=True)
-        mode = find_mode(graph.edges.device)
-        now, copy = graph.current(mode), given.clone() if isinstance(given, Tensor) else given
-        if graph.followed and now.weight is not None and now.matrices is None:
+        mode, followed = find_mode(graph.edges.device), graph.followed
+        if weight is None:
+            now = graph.current(mode)
+        else:
+            followed = Followed(weight, "samples" if graph.batch_size is None else "dgl")
+            values = arranged(*followed, graph.count_for_weights(), graph.edges.device)
+            now = graph.with_weight(values, mode)
+        if followed and now.weight is not None and now.matrices is None:  # it is not a copy yet
             now = Graph.of(now.edges, now.weight.clone(), now.batch, now.signed, now.origin, False)
+        copy = given.clone() if isinstance(given, Tensor) else given
         self._set(now, variant, copy, mode)
 
-        if mode.eager and graph.followed and now.weight is not None:
-            read = functools.partial(current_values, layout=graph.followed.layout)
-            refuse_changes("weights", graph.followed.source, now.weight, now.edges, read)
+        if mode.eager and followed and now.weight is not None:
+            read = functools.partial(current_values, layout=followed.layout)
+            refuse_changes("weights", followed.source, now.weight, now.edges, read)
         if mode.eager and isinstance(given, Tensor) and isinstance(copy, Tensor):
             refuse_changes("values of `lambda_max`", given, copy, now.edges, Tensor.detach)
 
@@ -63,7 +85,7 @@ class Operator(HasEdges):
         self.graph, self.edges, self._variant = graph, graph.edges, variant
         self._recipe = Recipe(variant_rule(variant, graph), None, lambda_max)
         self._dtype = torch.float32 if graph.weight is None else sum_dtype(graph.weight.dtype)
-        self._matrices = None
+        self._matrices, self._dropped = None, {}
         if not mode.caches:
             return
         matrix = prepare(graph, self._recipe, self._dtype, mode)
@@ -89,6 +111,18 @@ class Operator(HasEdges):
                 matrix = remember(self._matrices, dtype, make)
         bound = BoundOperator(graph, recipe, dtype, mode, None, matrix)
         bound.transposed = self._transposed
+        if self._draw is not None:
+            whole, dropped = self._dropped.get(dtype, (None, None)) if mode.caches else (None, None)
+            if whole is not bound.prepared():
+                with (
+                    outside_inference_mode(),
+                    torch.set_grad_enabled(mode.caches or is_recording()),
+                ):
+                    whole = bound.prepared()
+                    dropped = edge_dropout.apply(self._draw, whole, graph, recipe.rule, mode)
+                if mode.caches:
+                    self._dropped[dtype] = whole, dropped
+            bound.matrix = dropped
         return bound
 
     def bind_to(self, x: Tensor) -> BoundOperator:
@@ -113,10 +147,33 @@ class Operator(HasEdges):
     @property
     def T(self) -> "Operator":
         """The transpose, of each sample's matrix if there are several."""
+        other = self._copy()
+        other._transposed = not self._transposed
+        return other
+
+    @entry
+    def dropout(self, p: float, training: bool = True) -> "Operator":
+        """A new operator that drops each edge and each added loop with probability `p`.
+
+        That is after normalisation, and the rest are scaled by 1 / (1 - p). A Laplacian's I or D
+        is never dropped. One draw serves all its products, its transpose and its copies.
+        """
+        checks.probability("p", p)
+        if not training or not p:
+            return self
+        other, mode = self._copy(), find_mode(self.edges.device)
+        with outside_inference_mode():
+            other._draw, other._dropped = (
+                edge_dropout.draw(self.graph, float(p), self._draw, mode),
+                {},
+            )
+        return other
+
+    def _copy(self) -> "Operator":
         other = object.__new__(Operator)
         other.graph, other.edges, other._variant = self.graph, self.edges, self._variant
         other._recipe, other._dtype, other._matrices = self._recipe, self._dtype, self._matrices
-        other._transposed = not self._transposed
+        other._transposed, other._draw, other._dropped = self._transposed, self._draw, self._dropped
         return other
 
     @entry
@@ -142,14 +199,26 @@ class Operator(HasEdges):
 
     def __repr__(self) -> str:
         name = "scaled " * (self._recipe.lambda_max is not None) + self._variant
-        return f"Operator({name!r}, shape={list(self.shape)})" + ".T" * self._transposed
+        suffix = ".dropout()" * (self._draw is not None) + ".T" * self._transposed
+        return f"Operator({name!r}, shape={list(self.shape)}){suffix}"
 
     def __getstate__(self) -> dict[str, object]:
         recipe = {"variant": self._variant, "lambda_max": self._recipe.lambda_max}
-        return self.graph.__getstate__() | recipe | {"flipped": self._transposed}
+        return (
+            self.graph.__getstate__()
+            | recipe
+            | {"flipped": self._transposed, "draw": self._draw and tuple(self._draw)}
+        )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         graph = object.__new__(Graph)
         graph.__setstate__(state)
+        if (draw := state.get("draw")) is not None:
+            self._draw = edge_dropout.Draw(*draw)
+        if state["ids"] is None and graph.edges.is_list:  # a draw is laid out as the matrix was
+            mode, dense = find_mode(graph.edges.device), state["weight"]
+            graph = Graph.of(DenseEdges(graph.num_nodes, dense.device, mode)).with_weight(
+                dense, mode
+            )
         self._set(graph, state["variant"], state["lambda_max"], find_mode(graph.edges.device))
         self._transposed = state["flipped"]

@@ -11,10 +11,11 @@ def variant_rule(variant: str, graph: Graph, degree: Tensor | None = None) -> Co
     kind, rule = graph.edges.kind, VARIANTS[variant]
     if degree is not None:
         graph.edges.require_whole("`degree`", "Leave it out, as a shard has every in-edge.")
-    if kind == "bipartite" and variant != "sum":
+    if kind == "bipartite" and (rule.fill or rule.laplacian):
         raise ValueError(
             f"`variant={variant!r}` needs each node's own features, but a pair of features or a "
-            "bipartite graph has two sets of nodes. Use `variant='sum'`, or a layer without one."
+            "bipartite graph has two sets of nodes. Use `variant='sum'`, 'mean' or "
+            "'sym_no_loops', or a layer without one."
         )
     if kind == "bipartite" and degree is not None:
         raise ValueError("`degree` is for subgraphs and blocks, but this graph is bipartite.")
@@ -24,4 +25,5 @@ def variant_rule(variant: str, graph: Graph, degree: Tensor | None = None) -> Co
             f"`variant={variant!r}` on a block needs the degrees of its input nodes. Pass "
             f"`degree=gcn_ext.degree({full}, num_nodes=N, variant=variant)[input_nodes]`."
         )
-    return rule
+    # Between two sets of nodes, the sources have no in-edges.
+    return rule._replace(src_degree="out") if kind == "bipartite" else rule

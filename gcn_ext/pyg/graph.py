@@ -8,7 +8,7 @@ from torch import Tensor
 from gcn_ext import checks
 from gcn_ext.graph import matrices, validation
 from gcn_ext.graph.graph import Graph
-from gcn_ext.graph.ids import Ids
+from gcn_ext.graph.ids import Form, Ids
 from gcn_ext.runtime.mode import Mode
 
 Adjacency: TypeAlias = Tensor | Graph  # or a `torch_sparse.SparseTensor`
@@ -35,13 +35,11 @@ def read_graph(
         if weight is not None:
             weight = validation.edge_weight(weight, edge_index.shape[1], x.device)
             checks.samples("x", x, weight.shape[:-2])
+        if given is not edge_index and (found := _two_sets(given, n, wanted, reverse)) is not None:
+            wanted, pair = found, (found,)
+        form: Form = "dst_src" if reverse else "src_dst"
         sizes = n, n if wanted is None else wanted
-        ids = Ids(
-            (edge_index,),
-            "dst_src" if reverse else "src_dst",
-            sizes,
-            "bipartite" if pair else "square",
-        )
+        ids = Ids((edge_index,), form, sizes, "bipartite" if pair else "square")
         return Graph.read(ids, weight, mode)
     elif weight is not None:
         raise ValueError(
@@ -68,6 +66,20 @@ def read_graph(
             + ("" if x.layout == torch.strided else order)
         )
     return graph
+
+
+def _two_sets(given: object, n: int, wanted: int | None, reverse: bool) -> int | None:
+    """The number of destinations, if `given` is an `EdgeIndex` that is not square."""
+    sources, destinations = validation.known_sizes(given)[:: -1 if reverse else 1]
+    if sources is None or destinations is None or sources == destinations:
+        return None
+    if sources != n or wanted not in (None, destinations):
+        raise ValueError(
+            f"`edge_index` has {sources} source and {destinations} destination nodes, but `x` has "
+            f"{n} and {wanted or 'any number'}. Give the `EdgeIndex` that `sparse_size`, or pass "
+            "`edge_index.as_tensor()`."
+        )
+    return destinations
 
 
 def _read_held(

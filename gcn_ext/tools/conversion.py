@@ -12,6 +12,7 @@ from torch import nn
 from gcn_ext import checks
 from gcn_ext.core.conventions import VARIANTS
 from gcn_ext.nn.drop_in import AnyLayer, DropIn, first_reason
+from gcn_ext.nn.dropout import Dropout
 from gcn_ext.nn.layer import Layer
 from gcn_ext.operator.lambda_max import LambdaMax, read_lambda
 
@@ -56,7 +57,12 @@ def detach_fusion(model: nn.Module) -> None:
 
 
 def convert(
-    model: Model, *, variant: str | None = None, lambda_max: LambdaMax = None, force: bool = False
+    model: Model,
+    *,
+    variant: str | None = None,
+    lambda_max: LambdaMax = None,
+    dropout: bool = False,
+    force: bool = False,
 ) -> Model:
     """Speed up the graph layers of a model, in place.
 
@@ -72,6 +78,7 @@ def convert(
         model: Any module, or a single layer.
         variant: Given to the GCN layers and their relatives.
         lambda_max: Given to the Chebyshev layers.
+        dropout: Also turn each `nn.Dropout` into `gcn_ext.Dropout`, which draws other numbers.
         force: Also convert layers that could then answer differently, or have nothing to gain.
 
     Returns:
@@ -117,10 +124,14 @@ def convert(
     for layer in others:
         importlib.import_module(FUSION).attach(layer)
 
+    dropouts = [m for m in model.modules() if type(m) in (nn.Dropout, Dropout)] if dropout else []
+    for module in dropouts:
+        module.__class__ = Dropout
+
     notes = []
     if left:
         notes.append("left these layers in their own class:\n  " + "\n  ".join(left))
-    elif not plan and not others:
+    elif not (plan or others or dropouts):
         offered = ", ".join(sorted({cls.__name__ for cls in ours})) or "DGL's GCN family"
         notes.append(
             f"found nothing to convert in {type(model).__name__}. It works on every PyG "
@@ -130,6 +141,10 @@ def convert(
         notes.append("gave `variant` to no layer. It is for GCN layers and their relatives.")
     if lambda_max is not None and not any(cls._takes_lambda for _, cls in plan):
         notes.append("gave `lambda_max` to no layer. It is for Chebyshev layers.")
+    if dropout and not dropouts:
+        notes.append(
+            "found no `nn.Dropout`. Replace calls of `F.dropout` with `gcn_ext.dropout` yourself."
+        )
     if notes:
         warnings.warn("\n".join(f"gcn_ext.convert {note}" for note in notes), stacklevel=2)
     return model
@@ -156,6 +171,8 @@ def revert(model: Model) -> Model:
     """
     ours, plan, reasons = replacements().values(), [], []
     for label, layer in _labelled(model):
+        if type(layer) is Dropout:
+            continue
         if not any(cls.__module__.partition(".")[0] == "gcn_ext" for cls in type(layer).__mro__):
             continue
         reason: str | None
@@ -174,6 +191,9 @@ def revert(model: Model) -> Model:
     if reasons:
         raise ValueError("Cannot revert `model`, which is unchanged:\n  " + "\n  ".join(reasons))
     detach_fusion(model)
+    for module in model.modules():
+        if type(module) is Dropout:
+            module.__class__ = nn.Dropout  # type: ignore[assignment]
     for layer in plan:
         cls = type(layer)
         for name in cls._drop_in.extras:

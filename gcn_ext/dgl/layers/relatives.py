@@ -11,6 +11,7 @@ from gcn_ext.dgl.layer import DGLLayer
 from gcn_ext.graph.dgl_graphs import DGLGraph
 from gcn_ext.graph.graph import Graph
 from gcn_ext.nn.drop_in import AnyLayer, DropIn, keeps_features
+from gcn_ext.nn.dropout import Dropout
 from gcn_ext.nn.modules import is_hooked
 from gcn_ext.nn.relative import Relative, number
 from gcn_ext.operator.assemble import Recipe
@@ -56,8 +57,8 @@ class SGConv(_Relative, builtin.SGConv):
         x = self._read_features(feat)
         M, (weight, bias) = self._operator(x, graph, edge_weight), self._linear(self.fc, x)
         if self.norm is None:
-            return self._result(relatives.sgc(M, x, self._k, weight, bias), x)
-        smooth = filters.polynomial(M, x, [0.0] * self._k + [1.0])
+            return self._result(relatives.sgc(M, x, self._k, weight, bias, self._cached), x)
+        smooth = relatives.power_series(M, x, [0.0] * self._k + [1.0], self._cached)
         return self._result(
             M.linear_of_sums(self._as_function(self.norm, x)(smooth), weight, bias), x
         )
@@ -76,7 +77,9 @@ class APPNPConv(_Relative, builtin.APPNPConv):
         flat = isinstance(feat, Tensor) and feat.ndim == 1
         x, drop = self._read_features(feat[:, None] if flat else feat), self.edge_drop
         M = self._operator(x, graph, edge_weight)
-        idle = type(drop) is nn.Dropout and not ((drop.training and drop.p) or is_hooked(drop))
+        idle = type(drop) in (nn.Dropout, Dropout) and not (
+            (drop.training and drop.p) or is_hooked(drop)
+        )
         out = relatives.appnp(M, x, self._k, number(self._alpha), None if idle else drop)
         out = self._result(out, x)
         return out.squeeze(1) if flat else out

@@ -42,7 +42,7 @@ class SGConv(_Precomputing, builtin.SGConv):
     ) -> Tensor:
         x = self._read_features(x)
         M = self._operator(x, edge_index, edge_weight)
-        return self._result(relatives.sgc(M, x, self.K, *self._linear(x)), x)
+        return self._result(relatives.sgc(M, x, self.K, *self._linear(x), self.cached), x)
 
 
 class SSGConv(_Precomputing, builtin.SSGConv):
@@ -58,7 +58,9 @@ class SSGConv(_Precomputing, builtin.SSGConv):
     ) -> Tensor:
         x = self._read_features(x)
         M = self._operator(x, edge_index, edge_weight)
-        return self._result(relatives.ssgc(M, x, self.K, number(self.alpha), *self._linear(x)), x)
+        return self._result(
+            relatives.ssgc(M, x, self.K, number(self.alpha), *self._linear(x), self.cached), x
+        )
 
 
 def _has_dropout(layer: AnyLayer) -> str | None:
