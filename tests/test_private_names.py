@@ -256,13 +256,15 @@ def test_every_private_name_in_the_source_is_listed_here():
     listed = set(re.findall(r"\w+", str([IN_MODULES, OPTIONAL, NEEDED])))
     foreign = {name for name in used - own if re.match("_[^_]", name)}
     # A named tuple's are public, and test_twins.py saves and loads without `_metadata`.
-    # test_pyg_fusion.py runs without `_make_wrapper_subclass`.
+    # test_pyg_fusion.py covers the last three.
     assert foreign - listed == {
         "_make",
         "_replace",
         "_metadata",
         "_version",
         "_make_wrapper_subclass",
+        "_set_storage_data_ptr_access_error_msg",
+        "_cdata",
     }
 
 

@@ -6,9 +6,11 @@ import io
 import pickle
 import warnings
 import weakref
+from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -192,6 +194,9 @@ ORDINARY = {
     "3 heads": lambda m, w: (m.view(-1, 3, 2) * w.unsqueeze(-1)).view(-1, W),
     "2 heads": lambda m, w: (w[:, :2, None] * m.unflatten(-1, (2, 3))).flatten(1),
     "one factor per head": lambda m, w: (m.reshape(E, 3, 2) * w[0, :, None]).reshape(E, -1),
+    "a NumPy number": lambda m, w: m / np.sqrt(3),
+    "expanded factors": lambda m, w: m * w[:, :1].expand_as(m),
+    "idle dropout": lambda m, w: F.dropout(F.dropout(m, 0.0), 0.5, training=False),
     "no change": lambda m, w: m.contiguous().to(m.dtype).type_as(w).flatten(1),
     "its size": lambda m, w: m * m.new_full((len(m), 1), m.size(-1) ** -0.5).to(m),
 }
@@ -370,6 +375,85 @@ class Summing(Own):
 def test_a_layers_own_aggregate_and_update(ids):
     x, edges, w = drawn()
     agree(Summing(), x, edges.to(ids), w, fused=True, second=True)
+
+
+class ByKeyword(Own):
+    def aggregate(self, inputs, index, dim_size):
+        return inputs.new_zeros(dim_size, W).index_add_(dim=0, index=index, source=inputs)
+
+
+class GatheredFactor(Own):
+    def forward(self, x, edges, w):
+        return self.propagate(edges, x=x, scale=w[:N, :1])
+
+    def message(self, x_j, scale_i, scale_j):
+        return scale_j * x_j / scale_i
+
+
+class OwnFeatures(Own):
+    def message(self, x_i, w):
+        return x_i * w[:, :1]
+
+
+class Nested(Own):
+    def __init__(self):
+        super().__init__()
+        self.inner = pyg.SAGEConv(W, W).double()
+
+    def update(self, out, x, edge_index):
+        return torch.cat(namedtuple("Parts", "a b c")(out, x, self.inner(x, edge_index)), 1)
+
+
+@pytest.mark.parametrize("make", [ByKeyword, GatheredFactor, OwnFeatures, Nested])
+@pytest.mark.parametrize("form", [torch.clone, EdgeIndex])
+def test_other_ways_to_write_a_layer(make, form):
+    x, edges, w = drawn()
+    agree(make(), x, form(edges), w, fused=True, second=True)
+
+
+def test_update_returns_and_keeps_the_callers_own_features():
+    class Keeping(Own):
+        def update(self, out, x):
+            self.x = x
+            return out * x.scale, x
+
+    layer, (x, edges, w) = converted(Keeping()), drawn()
+    x.scale = 2
+    assert layer(x, edges, w)[1] is layer.x is x
+
+
+@pytest.mark.parametrize("in_dict", [False, True])
+def test_a_gradient_reaches_messages_that_the_layer_keeps(in_dict):
+    def rule(layer, x_j, x_i, w):
+        m = x_j * w[:, :1]
+        layer.kept = {"m": m} if in_dict else m
+        return m
+
+    layer, (x, edges, w) = converted(Own(rule)), drawn()
+    out = layer(x, edges, w)
+    (grad,) = torch.autograd.grad(out.square().sum(), layer.kept["m"] if in_dict else layer.kept)
+    assert torch.equal(grad, 2 * out[edges[1]])
+
+
+@pytest.mark.skipif(private._forbid_access is None, reason="this torch cannot forbid it")
+@pytest.mark.parametrize("how", ["dlpack", "data"])
+def test_reading_the_memory_directly_says_what_to_do(how):
+    def read(m):
+        if how == "dlpack":
+            return torch.from_dlpack(torch.utils.dlpack.to_dlpack(m)) * 1
+        (buffer := torch.empty(0, dtype=m.dtype)).data = m
+        return buffer * 1
+
+    inputs = [t.detach() for t in drawn()]
+    with pytest.raises(RuntimeError, match=r"x_j.clone\(\)"):
+        converted(Own(lambda _, x_j, x_i, w: read(x_j)))(*inputs)
+    agree(Own(lambda _, x_j, x_i, w: read(x_j.clone())), *inputs)
+
+
+def test_a_tiny_divisor():
+    x, edges, w = drawn(torch.float32)
+    x.data[:], w.data[3] = 0, 1e-20
+    agree(Own(lambda _, x_j, x_i, w: x_j / w[:, :1]), x, edges, w, tolerance=1e-4)
 
 
 def test_the_layers_that_convert_leaves_and_subclasses():

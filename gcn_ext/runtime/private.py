@@ -48,8 +48,15 @@ _SELECTIVE = tuple(
 )
 KNOWS_DISPATCH_MODES = None not in (_dispatch_modes, without_dispatch_modes, *_SELECTIVE)
 make_wrapper = _find("Tensor._make_wrapper_subclass", None)
+_forbid_access = _find("_C._set_storage_data_ptr_access_error_msg", None)
 # Whether a tensor without values can stand in for one, and later become it. That needs torch 2.3.
 CAN_STAND_IN = bool(make_wrapper) and hasattr(torch.utils, "swap_tensors")
+
+
+def forbid_memory_access(tensor: torch.Tensor, message: str) -> None:
+    """Make C++ code that asks for the address of its memory raise, if torch can."""
+    if _forbid_access is not None:
+        _forbid_access(tensor.untyped_storage()._cdata, message)
 
 
 def is_traced() -> bool:

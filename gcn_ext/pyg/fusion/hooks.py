@@ -17,7 +17,8 @@ from gcn_ext.checks import FLOATS
 from gcn_ext.nn.drop_in import AnyLayer
 from gcn_ext.nn.modules import is_hooked
 from gcn_ext.pyg.fusion import costs
-from gcn_ext.pyg.fusion.stand_in import Features, StandIn, make_real
+from gcn_ext.pyg.fusion.features import Features, with_originals
+from gcn_ext.pyg.fusion.stand_in import KEPT, kept_by, make_real
 from gcn_ext.runtime import private
 from gcn_ext.runtime.mode import PLAIN_TENSORS, find_mode
 
@@ -76,9 +77,10 @@ def _swap(layer: AnyLayer, edge_index: Any, kwargs: dict[str, Any]) -> dict[str,
 
     swapped, dim, reason = dict[str, object](), layer.node_dim, None
     for name, value in kwargs.items():
-        parts = value if type(value) in (tuple, list) else [value]
-        if f"{name}_j" not in gathered:
+        if f"{name}_j" not in gathered and f"{name}_i" not in gathered:
             continue
+        value = with_originals(value)  # a layer may hand its own features on to an inner one
+        parts = value if type(value) in (tuple, list) else [value]
         if not (tensors := [part for part in parts if _can_stand_in(part, dim)]):
             continue
         x, nodes = tensors[0], max(tensor.size(dim) for tensor in tensors)
@@ -95,26 +97,29 @@ def _swap(layer: AnyLayer, edge_index: Any, kwargs: dict[str, Any]) -> dict[str,
     return swapped or reason or "it gathers no features of neighbours"
 
 
-def after_propagate(layer: AnyLayer, call: Call, out: object) -> None:
+def after_propagate(layer: AnyLayer, call: Call, out: object) -> object:
     """Make plain tensors of all that the layer has returned, or kept as an attribute.
 
     A stand-in that was kept elsewhere has its own copies, and becomes real at its first use.
     """
     if private.is_compiling():
-        return
+        return None
     swapped = []
     for value in call[2].values():
         for part in value if type(value) in (tuple, list) else (value,):
-            if type(part) is Features:
+            if type(part) is Features and part.layer is layer:  # and not an outer layer's
                 swapped.append(part)
     if not swapped:
-        return
-    kept = [value for value in vars(layer).values() if type(value) is StandIn]
-    make_real([out, kept], "it returns or keeps its messages")
-    gathers = [gather for features in swapped for gather in features.end()]
+        return None
+    make_real([out, kept_by(layer)], KEPT)
+    out = with_originals(out)
+    for name in [name for name, value in vars(layer).items() if type(value) is Features]:
+        layer.__dict__[name] = layer.__dict__[name].original
+    gathers = [gather for part in swapped if type(part) is Features for gather in part.end()]
     reasons = [gather.reason for gather in gathers if gather.reason]
     is_fused = any(gather.is_fused and not gather.reason for gather in gathers)
     _note(layer, None if is_fused else reasons[0] if reasons else _UNKNOWN)
+    return out
 
 
 def _reason_to_leave(layer: AnyLayer) -> str | None:

@@ -1,9 +1,12 @@
 """Which of torch's operations need no real messages, and what each does to a `ScaledGather`."""
 
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gcn_ext.pyg.fusion import costs
@@ -21,12 +24,13 @@ def _named(names: str) -> frozenset[Function]:
 
 _FACTORIES = _named("new_empty new_zeros new_ones new_full new_tensor")
 _ON_SHAPE_OF_ARGUMENT = _named("expand_as view_as reshape_as type_as to")
-_CASTS = _named("to type_as float double half bfloat16")
+_CASTS = _named("to type type_as cpu cuda float double half bfloat16")
 _RESHAPES = _named("view reshape flatten unflatten unsqueeze squeeze contiguous")
 _PRODUCTS = _named("mul multiply __mul__ __rmul__")
 _QUOTIENTS = _named("div divide true_divide __truediv__")
 _NEGATIONS = _named("neg __neg__")
 _SCATTERS, _INDEX_ADDS = _named("scatter_add scatter_add_"), _named("index_add index_add_")
+SCALINGS, SUMS = _PRODUCTS | _QUOTIENTS, _SCATTERS | _INDEX_ADDS
 
 ON_METADATA = _named(
     "shape size dim ndim ndimension numel nelement __len__ dtype device layout is_cpu is_cuda "
@@ -41,7 +45,7 @@ ON_MEMORY = _named(
 
 def gather(layer: object, features: Tensor, dim: object, index: object) -> ScaledGather | None:
     """The parts of `features.index_select(dim, index)`, unless that would raise."""
-    index = index.as_tensor() if hasattr(index, "as_tensor") else index  # PyG's `Index`
+    index = _plain(index)
     if type(index) is not Tensor or index.ndim != 1 or index.dtype not in (torch.long, torch.int):
         return None
     if type(dim) is not int or not -features.ndim <= dim < features.ndim or not len(index):
@@ -54,7 +58,11 @@ def gather(layer: object, features: Tensor, dim: object, index: object) -> Scale
     shape = torch.Size([*features.shape[:dim], len(index), *features.shape[dim + 1 :]])
     # They are copied, as the real gather would not see a later write either.
     copy = features.clone(memory_format=torch.contiguous_format)
-    return ScaledGather(copy, dim, index.clone(), layer, shape, features.dtype)
+    return ScaledGather(copy, dim, index.clone(), weakref.ref(layer), shape, features.dtype)
+
+
+def _plain(index: object) -> object:
+    return index.as_tensor() if hasattr(index, "as_tensor") else index  # PyG's `Index`
 
 
 def needs_no_values(func: Function, args: Sequence[object], stand_in: Tensor) -> bool:
@@ -78,19 +86,29 @@ def absorb(
     if is_first and func in _CASTS:
         blank = messages.features.new_empty(0, dtype=messages.dtype)
         return stand_in if func(blank, *args[1:], **kwargs) is blank else None
+    if is_first and func is F.dropout:
+        return (
+            stand_in
+            if kwargs["p"] == 0 or (not kwargs["training"] and 0 < kwargs["p"] <= 1)
+            else None
+        )
+    if func in SUMS:
+        names = ("input", "dim", "index", "src" if func in _SCATTERS else "source")[len(args) :]
+        given = [*args, *map(kwargs.get, names)]
+        if set(kwargs) != set(names) or len(given) != 4 or given[3] is not stand_in:
+            return None
+        return _sum(func, given[0], given[1], _plain(given[2]), messages, mode)
     if kwargs:
         return None
     if is_first and func in _NEGATIONS:
         return messages.scaled(func, -1.0, False)
     if len(args) == 2 and (func in _PRODUCTS or (is_first and func in _QUOTIENTS)):
         factor, divides = args[1] if is_first else args[0], func in _QUOTIENTS
-        if type(factor) in (int, float):
-            return messages.scaled(lambda real: func(real, factor), factor, divides)
+        if isinstance(factor, Real):
+            return messages.scaled(lambda real: func(real, factor), float(factor), divides)
         if type(factor) in PLAIN_TENSORS and factor.layout == torch.strided:
             apply = func if is_first else lambda real, copy: func(copy, real)
             return messages.scaled(apply, factor, divides)
-    if len(args) == 4 and args[3] is stand_in and (func in _SCATTERS or func in _INDEX_ADDS):
-        return _sum(func, args[0], args[1], args[2], messages, mode)
     return None
 
 
@@ -131,6 +149,8 @@ def describe(func: Function, args: Sequence[object], kwargs: Mapping[str, object
     reductions = [value for value in (*args, *kwargs.values()) if isinstance(value, str)]
     if "scatter_reduce" in name and reductions and reductions[0] in ("amax", "amin"):
         return "it takes a maximum" if reductions[0] == "amax" else "it takes a minimum"
-    if func in _SCATTERS:
-        return "its sum has few features for each factor, or ids that are not int64"
+    if func in SUMS:
+        return "its sum has few features for each factor, or no single int64 id for each edge"
+    if func in SCALINGS:
+        return "its message is not a scaled neighbour, as its factors differ between features"
     return f"its message is not a scaled neighbour, as it goes through `{name}`"

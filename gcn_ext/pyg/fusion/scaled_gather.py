@@ -1,6 +1,7 @@
 """Messages that are neighbours' features times factors, kept as those parts."""
 
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from gcn_ext.graph.ids import Ids, copy
 from gcn_ext.operator.assemble import Recipe
 from gcn_ext.operator.bound import BoundOperator
 from gcn_ext.runtime.mode import Mode
+
+_LEAST_DIVISOR = 1e-12  # the reciprocal of a smaller one, or its gradient, could overflow
 
 
 class Step(NamedTuple):
@@ -34,7 +37,7 @@ class ScaledGather(NamedTuple):
     features: Tensor
     dim: int  # of the nodes, and then of the edges
     index: Tensor  # type: ignore[assignment]
-    layer: object  # that gathers them
+    layer: weakref.ref[object]  # that gathers them
     shape: torch.Size
     dtype: torch.dtype
     steps: tuple[Step, ...] = ()
@@ -82,10 +85,17 @@ class ScaledGather(NamedTuple):
         shape, dim = self.shape, self.dim
         if not isinstance(factor, Tensor):
             step = Step(apply, factor, divides)
-            return None if divides and not factor else self._replace(steps=(*self.steps, step))
-        sizes = (1,) * (len(shape) - factor.ndim) + factor.shape
-        if len(sizes) > len(shape) or any(a not in (1, b) for a, b in zip(sizes, shape)):
+            return (
+                None
+                if divides and not abs(factor) > _LEAST_DIVISOR
+                else self._replace(steps=(*self.steps, step))
+            )
+        pairs = zip(reversed(factor.shape), reversed(shape))
+        if factor.ndim > len(shape) or any(a not in (1, b) for a, b in pairs):
             return None
+        if factor.ndim and factor.stride(-1) == 0:  # it was expanded to the messages' shape
+            factor = factor[..., :1]
+        sizes = (1,) * (len(shape) - factor.ndim) + factor.shape
         stop = max([dim, *[i for i, size in enumerate(sizes) if size > 1]]) + 1
         if (
             stop == len(shape) > dim + 1 or factor.is_complex()
@@ -93,7 +103,7 @@ class ScaledGather(NamedTuple):
             return None
         if factor.device != self.features.device and (factor.ndim or not factor.is_cpu):
             return None
-        if divides and not factor.all():  # the gradients would be NaN in other places
+        if divides and not factor.detach().float().abs().min() > _LEAST_DIVISOR:
             return None
         # It is as the messages are in type promotion, which ranks tensors of no dimensions lower.
         dtype = torch.result_type(torch.empty(1, dtype=self.dtype, device="meta"), factor)
@@ -106,7 +116,7 @@ class ScaledGather(NamedTuple):
         batch, heads = self.shape[: self.dim], self.heads
         nodes, dtype = self.features.size(self.dim), sum_dtype(self.dtype)
         graph = _read(
-            Ids((self.index, dst), "src_dst", (nodes, size), "bipartite"), self.layer, mode
+            Ids((self.index, dst), "src_dst", (nodes, size), "bipartite"), self.layer(), mode
         )
         x = self.features.reshape(*batch, nodes, heads, -1).movedim(-2, -3)
         if (weight := self._weight(dtype)) is not None:  # which may be NaN, so it is not checked

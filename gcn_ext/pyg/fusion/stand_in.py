@@ -1,6 +1,7 @@
 """A tensor that stands for gathered features, and holds no values until a layer needs them."""
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -15,6 +16,14 @@ from gcn_ext.runtime.autograd import Context, Gradients, release
 from gcn_ext.runtime.mode import Mode
 
 Function = Callable[..., Any]
+
+KEPT = "it returns or keeps its messages"
+
+
+_NO_MEMORY = (
+    "With gcn_ext's fused messages, gathered features such as `x_j` have no memory until a torch "
+    "operation needs it. Pass `x_j.clone()` to code that reads the memory directly."
+)
 
 
 class Gather:
@@ -109,11 +118,18 @@ class StandIn(Tensor):
         if func in operations.ON_METADATA:
             return _natively(func, args, kwargs)
         found = _stand_ins((args, kwargs))
+        if len(found) == 2 and func in operations.SCALINGS:  # the smaller may be a gathered factor
+            make_real(min(found, key=Tensor.numel), operations.describe(func, args, kwargs))
+            found = _stand_ins((args, kwargs))
+        elif func in operations.SUMS and found and found[0]._messages is not None:
+            # A gradient must reach messages that are kept, so the sum has to go through them.
+            make_real(kept_by(found[0]._messages.layer()), KEPT)
+            found = _stand_ins((args, kwargs))
         if len(found) == 1 and (messages := found[0]._messages) is not None:
             gather = found[0]._gather
             if operations.needs_no_values(func, args, found[0]):
                 blank = torch.empty((), dtype=messages.dtype, device=messages.features.device)
-                args, kwargs = _map((args, kwargs), lambda _: blank.expand(messages.shape))
+                args, kwargs = substitute((args, kwargs), lambda _: blank.expand(messages.shape))
                 return func(*args, **kwargs)
             if gather.autograd == _autograd_state():
                 result = operations.absorb(func, args, kwargs, found[0], messages, gather.mode)
@@ -126,7 +142,7 @@ class StandIn(Tensor):
         if not any(type(stand_in) is StandIn for stand_in in found):
             return func(*args, **kwargs)
         if func in operations.ON_MEMORY:
-            return func(*_map(args, lambda stand_in: stand_in._real), **kwargs)
+            return func(*substitute(args, lambda stand_in: stand_in._real), **kwargs)
         return _natively(func, args, kwargs)
 
     @classmethod
@@ -137,7 +153,7 @@ class StandIn(Tensor):
         found = _stand_ins((args, kwargs))
         # Autograd is off here, so the real tensors would have no history to swap in.
         make_real(found, operations.describe(func, (), {}), swap=False)
-        args, kwargs = _map((args, kwargs or {}), lambda stand_in: stand_in._real)
+        args, kwargs = substitute((args, kwargs or {}), lambda stand_in: stand_in._real)
         result = func(*args, **kwargs)
         return next((stand_in for stand_in in found if result is stand_in._real), result)
 
@@ -171,20 +187,39 @@ def _stand_ins(value: Any) -> list[StandIn]:
     return []
 
 
-def _map(value: Any, change: Callable[[Any], Tensor], cls: type = StandIn) -> Any:
-    """`value`, with `change` applied to each tensor of `cls` in it."""
+def substitute(value: Any, change: Callable[[Any], Tensor], cls: type = StandIn) -> Any:
+    """`value`, with `change` applied to each tensor of `cls` in it. Without any, it is the same."""
     if type(value) is cls:
         return change(value)
-    if type(value) in (tuple, list):
-        return type(value)([_map(item, change, cls) for item in value])
-    if type(value) is dict:
-        return {name: _map(item, change, cls) for name, item in value.items()}
-    return value
+    if not isinstance(value, (tuple, list, dict)):
+        return value
+    items = list(value.values() if isinstance(value, dict) else value)
+    changed = [substitute(item, change, cls) for item in items]
+    if all(new is old for new, old in zip(changed, items)):
+        return value
+    if isinstance(value, dict):
+        return dict(zip(value, changed))
+    return getattr(value, "_make", type(value))(changed)
+
+
+def kept_by(layer: object) -> list[StandIn]:
+    """The stand-ins among a layer's attributes, and among the last items of its containers."""
+    found = []
+    for value in getattr(layer, "__dict__", {}).values():
+        if isinstance(value, (tuple, list, dict)):
+            items = reversed(value.values() if isinstance(value, dict) else value)
+            found += [item for item in itertools.islice(items, 16) if type(item) is StandIn]
+        elif type(value) is StandIn:
+            found.append(value)
+    return found
 
 
 def _empty(messages: ScaledGather) -> StandIn:
     device = messages.features.device
-    return private.make_wrapper(StandIn, messages.shape, dtype=messages.dtype, device=device)
+    stand_in = private.make_wrapper(StandIn, messages.shape, dtype=messages.dtype, device=device)
+    # What goes straight to its memory, past both of its hooks, would otherwise read a null pointer.
+    _natively(private.forbid_memory_access, (stand_in, _NO_MEMORY), {})
+    return stand_in
 
 
 class _Connect(torch.autograd.Function):
@@ -204,38 +239,3 @@ class _Connect(torch.autograd.Function):
         wanted = [tensor for tensor in tensors if tensor.requires_grad]
         grads = iter(torch.autograd.grad(out, wanted, grad, create_graph=again))
         return None, *[next(grads) if tensor.requires_grad else None for tensor in tensors]
-
-
-class Features(Tensor):
-    """Node features on their way through `propagate`. Gathering from them gives a stand-in."""
-
-    _original: Tensor
-    _layer: object
-    _mode: Mode
-    _gathers: list[Gather]
-
-    @staticmethod
-    def of(original: Tensor, layer: object, mode: Mode) -> "Features":
-        features = original.as_subclass(Features)
-        features._original, features._layer = original, layer
-        features._mode, features._gathers = mode, []
-        return features
-
-    def end(self) -> list[Gather]:
-        """Become a plain view of the original, and return what was gathered."""
-        self.__class__, gathers = Tensor, self._gathers  # type: ignore[assignment]
-        vars(self).clear()
-        return gathers
-
-    @classmethod
-    def __torch_function__(
-        cls, func: Function, types: object, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        if func is Tensor.index_select and not kwargs and type(features := args[0]) is Features:
-            if (
-                messages := operations.gather(features._layer, features._original, *args[1:])
-            ) is not None:
-                features._gathers.append(gather := Gather(features._mode))
-                return gather.add(messages)
-        args, kwargs = _map((args, kwargs or {}), lambda found: found._original, Features)
-        return func(*args, **kwargs)
