@@ -1,3 +1,4 @@
+import gc
 import os
 from functools import cache
 from importlib import import_module
@@ -34,6 +35,21 @@ def pytest_configure():
         raise pytest.UsageError(
             f"GCN_EXT_REQUIRE asks for {missing}, whose tests would be skipped."
         )
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection of garbage would walk through all of torch, and all the tests
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_seeding():
+    """For each kind of GPU that is absent, `manual_seed` formats a stack trace, which is slow."""
+    with pytest.MonkeyPatch.context() as patch:
+        if DEVICES == ["cpu"] and not torch.backends.mps.is_available():
+            for name in "cuda", "xpu", "mtia":
+                if hasattr(torch, name):
+                    patch.setattr(f"torch.{name}.manual_seed_all", lambda _: None, raising=False)
+        yield
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -132,7 +132,7 @@ def test_errors_that_dgl_users_catch():
     ("norm", "fits"),
     [
         ("none", {"sum", "self_loop", "laplacian"}),
-        ("right", {"rw", "laplacian_rw"}),
+        ("right", {"mean", "rw", "laplacian_rw"}),
         ("left", set()),
     ],
 )

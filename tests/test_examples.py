@@ -2,10 +2,12 @@
 
 import os
 import re
+import runpy
 import socket
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,10 +18,28 @@ FRAMEWORKS = [pytest.param(name, marks=getattr(pytest.mark, name)) for name in I
 
 
 @pytest.fixture
-def run(tmp_path):
-    def run(script, *flags, data=None, launcher=()):
+def run(tmp_path, monkeypatch, capsys):
+    def in_this_process(script, flags, environment):
+        """Which saves importing the frameworks again. The script's own modules are dropped."""
+        with mock.patch.dict(os.environ, environment, clear=True), monkeypatch.context() as patch:
+            patch.chdir(tmp_path)
+            patch.syspath_prepend(script.parent)
+            patch.setattr(sys, "argv", [str(script), *map(str, flags)])
+            before = set(sys.modules)
+            try:
+                runpy.run_path(str(script), run_name="__main__")
+            finally:
+                for name in set(sys.modules) - before:
+                    if script.parent in Path(vars(sys.modules[name]).get("__file__") or "").parents:
+                        del sys.modules[name]
+        return capsys.readouterr().out
+
+    def run(script, *flags, data=None, launcher=None):
+        """With a `launcher`, even an empty one, the script gets a process of its own."""
         environment = {k: v for k, v in os.environ.items() if k != "GCN_EXT_DATA"}
         environment |= {"GCN_EXT_DATA": str(data.resolve())} if data else {}
+        if launcher is None:
+            return in_this_process(ROOT / script, flags, environment)
         command = [sys.executable, *launcher, ROOT / script, *map(str, flags)]
         done = subprocess.run(
             command, cwd=tmp_path, env=environment, capture_output=True, text=True
@@ -67,7 +87,7 @@ class TestEachFramework:
         assert (tmp_path / "forecast.png").exists()
 
     def test_mutag(self, run, data, framework):
-        flags = "--framework", framework, "--dataset", "MUTAG", "--epochs", 30
+        flags = "--framework", framework, "--dataset", "MUTAG", "--epochs", 12
         scores = figures(run("examples/graph_classification.py", *flags, data=data), "MUTAG")
         assert min(scores[::2]) > 68  # always naming the larger class gives 66.5
 
@@ -135,7 +155,7 @@ def test_the_benchmark_runs_and_its_contenders_agree(run, data, tmp_path):
 
 
 def test_the_first_command_needs_no_data_and_learns_a_generated_graph(run):
-    output = run("examples/node_classification.py", "--epochs", 60)
+    output = run("examples/node_classification.py", "--epochs", 60, launcher=())
     karate, generated = output.split("generated (20,000 nodes")
     assert figures(karate, "sym")
     assert figures(generated, "sym")[0] == pytest.approx(figures(generated, "built-in")[0], abs=1)

@@ -141,7 +141,7 @@ def test_a_block_is_the_first_rows_of_its_graph(variant, route):
     drawn = Drawn(20, drawn.edge_index[:, inward], drawn.weight[inward].requires_grad_())
     block = dgl.create_block(tuple(drawn.edge_index), num_src_nodes=20, num_dst_nodes=8)
     graph, x = Graph.from_dgl(block, drawn.weight), drawn.features(2)
-    if variant.endswith("sym"):
+    if "sym" in variant:
         with pytest.raises(ValueError, match="on a block needs the degrees"):
             graph.operator(variant)
         return

@@ -332,7 +332,8 @@ def test_a_mask_scales_the_callers_edges_after_normalisation(graph, variant):
     mask = torch.rand(len(weight), dtype=torch.float64, requires_grad=True)
     set_masks(layer, mask, edges, apply_sigmoid=False)
     degree = gcn_ext.degree(edges, weight, num_nodes=graph.n, variant=variant)
-    left, right = {"rw": (-1, 0), "sym": (-0.5, -0.5)}.get(variant.split("_")[-1], (0, 0))
+    powers = {"mean": (-1, 0), "rw": (-1, 0), "sym": (-0.5, -0.5), "sym_no_loops": (-0.5, -0.5)}
+    left, right = powers.get(variant.removeprefix("laplacian_"), (0, 0))
     value = (weight * degree[edges[1]] ** left * degree[edges[0]] ** right).nan_to_num(posinf=0)
     lost = (
         reference.adjacency(edges, value * (1 - mask), num_nodes=graph.n) @ x @ layer.lin.weight.T
