@@ -233,3 +233,9 @@ def test_edge_dropout_compiles_whole():
         torch.manual_seed(0)
         found.append(function(x))
     close(*found, 1e-5)
+
+
+def test_an_operator_with_learnable_weights_can_be_copied():
+    n, edges, weight = random_graph()
+    M = Graph(edges, num_nodes=n).operator(edge_weight=nn.Parameter(weight.detach())).dropout(0.3)
+    close(copy.deepcopy(M).to_dense(), M.to_dense())

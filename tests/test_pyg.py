@@ -529,3 +529,9 @@ def test_compare_on_unusual_models_and_graphs():
 def test_compare_shows_a_real_difference():
     report = gcn_ext.compare(builtin.GCNConv(2, 2, improved=True), torch.randn(3, 2), PATH)
     assert min(report.max_abs_diff, report.max_grad_diff) > 1e-3
+
+
+def test_compare_on_a_layers_forward_runs_the_converted_layers_own():
+    layer, x = builtin.GCNConv(4, 3, improved=True), torch.randn(3, 4)
+    wanted = gcn_ext.compare(layer, x, PATH).max_abs_diff
+    assert gcn_ext.compare(layer.forward, x, PATH).max_abs_diff == wanted > 0.01

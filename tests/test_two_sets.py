@@ -76,6 +76,8 @@ def test_what_two_sets_cannot_do():
         gcn_ext.degree(graph, variant="mean")
     with pytest.raises(ValueError, match="`batch`"):
         Graph(edges, num_nodes=(4, 4), batch=torch.zeros(4).long())
+    with pytest.raises(ValueError, match="the destinations"):
+        Graph(edges, num_nodes=(4, 5)).operator("sum").T @ torch.ones(4)
     with pytest.raises(IndexError, match="there are 2 nodes"):
         Graph(edges, num_nodes=(4, 2))
     with pytest.raises(TypeError, match="`num_nodes` must be an integer"):
@@ -118,3 +120,19 @@ class TestEdgeIndex:
         with pytest.raises(ValueError, match="`sparse_size`"):
             layer(x[:6], given)
         assert len(layer(x, given.as_tensor())) == 7
+
+    @pytest.mark.parametrize("flip", [False, True])
+    @pytest.mark.parametrize(
+        ("name", "sizes"),
+        [("GCNConv", (3, 2)), ("SGConv", (3, 2)), ("ChebConv", (3, 2, 2)), ("APPNP", (2, 0.1))],
+    )
+    def test_sizes_that_pyg_took_from_the_ids_do_not_break_a_drop_in(self, name, sizes, flip):
+        import torch_geometric as pyg
+
+        edges, x = torch.tensor([[0, 1, 2, 3], [1, 0, 1, 2]]), torch.randn(4, 3)
+        edges = edges.flip(0) if flip else edges
+        given = pyg.EdgeIndex(edges)
+        assert len(set(given.get_sparse_size())) == 2
+        layer = getattr(pyg.nn, name)(*sizes)
+        wanted = layer(x, edges)
+        close(gcn_ext.convert(layer)(x, given), wanted, 1e-5)

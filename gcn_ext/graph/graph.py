@@ -162,7 +162,9 @@ class Graph(HasEdges):
         return other
 
     def __repr__(self) -> str:
-        return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"
+        is_pair = self.edges.kind == "bipartite"
+        size = (self.num_nodes, self.edges.num_dst) if is_pair else self.num_nodes
+        return f"Graph(num_nodes={size}, num_edges={self.num_edges})"
 
     def __getstate__(self) -> dict[str, object]:
         """Tensors and plain values alone, so that every later release can open it.

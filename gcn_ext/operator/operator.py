@@ -1,6 +1,7 @@
 """A graph's matrix, as something for a user to hold and multiply by."""
 
 import functools
+import pickle
 import weakref
 from collections import OrderedDict
 from typing import Any
@@ -130,6 +131,11 @@ class Operator(HasEdges):
         checks.features("x", x)
         shape, mode = self.shape, find_mode(self.edges.device)
         checks.device("x", x.device, self.edges.device)
+        if self.edges.kind != "square" and x.shape[-2] != shape[-1]:
+            raise ValueError(
+                f"`x` has {x.size(-2)} nodes, but the operator has shape {list(shape)}. Pass a row "
+                "for each column: the sources in `num_nodes`, or for `M.T` the destinations."
+            )
         checks.rows("x", x, shape[-1])
         checks.samples("x", x, shape[:-2], least=2)
         if mode.eager and x.layout == torch.strided and is_batched(x):  # in a user's backward pass
@@ -201,6 +207,10 @@ class Operator(HasEdges):
         name = "scaled " * (self._recipe.lambda_max is not None) + self._variant
         suffix = ".dropout()" * (self._draw is not None) + ".T" * self._transposed
         return f"Operator({name!r}, shape={list(self.shape)}){suffix}"
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Operator":
+        """torch refuses to deep-copy learnable weights that are not leaves, but pickles them."""
+        return pickle.loads(pickle.dumps(self))
 
     def __getstate__(self) -> dict[str, object]:
         recipe = {"variant": self._variant, "lambda_max": self._recipe.lambda_max}

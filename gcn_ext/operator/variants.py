@@ -15,7 +15,8 @@ def variant_rule(variant: str, graph: Graph, degree: Tensor | None = None) -> Co
         raise ValueError(
             f"`variant={variant!r}` needs each node's own features, but a pair of features or a "
             "bipartite graph has two sets of nodes. Use `variant='sum'`, 'mean' or "
-            "'sym_no_loops', or a layer without one."
+            "'sym_no_loops', or a layer without one. To read an `EdgeIndex` as one set, pass its "
+            "`as_tensor()`."
         )
     if kind == "bipartite" and degree is not None:
         raise ValueError("`degree` is for subgraphs and blocks, but this graph is bipartite.")
@@ -23,7 +24,8 @@ def variant_rule(variant: str, graph: Graph, degree: Tensor | None = None) -> Co
         full = "full_edge_index" + ", full_edge_weight" * (graph.weight is not None)
         raise ValueError(
             f"`variant={variant!r}` on a block needs the degrees of its input nodes. Pass "
-            f"`degree=gcn_ext.degree({full}, num_nodes=N, variant=variant)[input_nodes]`."
+            f"`degree=gcn_ext.degree({full}, num_nodes=N, variant=variant)[input_nodes]` "
+            "to a layer; an operator takes none."
         )
     # Between two sets of nodes, the sources have no in-edges.
     return rule._replace(src_degree="out") if kind == "bipartite" else rule

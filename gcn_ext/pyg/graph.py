@@ -23,8 +23,13 @@ def read_graph(
     mode: Mode,
     reverse: bool = False,
     pair: Pair = None,
+    one_set: bool = False,
 ) -> Graph:
-    """The graph over `x` of [..., N, F], for one call. With `reverse`, the edges are reversed."""
+    """The graph over `x` of [..., N, F], for one call. With `reverse`, the edges are reversed.
+
+    With `one_set`, the sizes of an `EdgeIndex` are ignored, as by a built-in that adds self-loops.
+    PyG may have taken them from the largest ids, which can differ in any directed graph.
+    """
     n, wanted = x.shape[-2], pair[0] if pair else None
     if isinstance(given, Graph):
         graph = _read_held(given, weight, x, mode, reverse, bool(pair))
@@ -35,8 +40,9 @@ def read_graph(
         if weight is not None:
             weight = validation.edge_weight(weight, edge_index.shape[1], x.device)
             checks.samples("x", x, weight.shape[:-2])
-        if given is not edge_index and (found := _two_sets(given, n, wanted, reverse)) is not None:
-            wanted, pair = found, (found,)
+        if given is not edge_index and not one_set:
+            if (found := _two_sets(given, n, wanted, reverse)) is not None:
+                wanted, pair = found, (found,)
         form: Form = "dst_src" if reverse else "src_dst"
         sizes = n, n if wanted is None else wanted
         ids = Ids((edge_index,), form, sizes, "bipartite" if pair else "square")

@@ -142,10 +142,15 @@ class PyGLayer(Layer, MessagePassing):
     ) -> BoundOperator:
         """This layer's M, on the caller's graph over `x`."""
         mode = find_mode(x.device)
-        graph = read_graph(given, weight, x, mode, self.flow != "source_to_target", pair)
+        one_set = type(given) is not Tensor and self._builtin_needs_one_set()
+        graph = read_graph(given, weight, x, mode, self.flow != "source_to_target", pair, one_set)
         if degree is not None:
             degree = checks.vector("degree", degree, x.size(-2), "input node", x.device)
         return self._bind(graph, Recipe(self._rule(graph, degree), degree), x.dtype, mode)
+
+    def _builtin_needs_one_set(self) -> bool:
+        adds_loops = getattr(self, "normalize", True) and getattr(self, "add_self_loops", False)
+        return self.variant is None and bool(self._multi_hop or adds_loops)
 
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:
         if (observed := hooks.observed(self, graph.origin != "edge_index")) is None:

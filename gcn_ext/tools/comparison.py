@@ -38,7 +38,7 @@ def compare(model: nn.Module | Callable[..., Any], /, *args: Any, **kwargs: Any)
     """
     method: Method = None
     if inspect.ismethod(model) and isinstance(model.__self__, nn.Module):
-        method, model = model.__func__, model.__self__
+        method, model = model.__name__, model.__self__
     if not isinstance(model, nn.Module):
         raise TypeError(
             f"`model` must be a torch.nn.Module or a method of one, but got {type(model).__name__}."

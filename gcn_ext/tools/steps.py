@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-Method = Callable[..., Any] | None  # of a module, to call in place of the module itself
+Method = str | None  # the name of a module's method, to call in place of the module itself
 
 
 class Step:
@@ -29,7 +29,7 @@ class Step:
     def __call__(self, keep: bool = False) -> tuple[list[Tensor], list[Tensor]]:
         """With `keep` the outputs, which a backward pass is free to destroy; and the gradients."""
         args, kwargs = _scoped(self.arguments)
-        run = self.model if self.method is None else functools.partial(self.method, self.model)
+        run = self.model if self.method is None else getattr(self.model, self.method)
         outputs = _floats(run(*args, **kwargs))
         tensors = [*self.model.parameters(), *self.inputs]
         if keep:
