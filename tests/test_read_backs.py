@@ -338,3 +338,32 @@ def test_dgls_kernels_get_float32_under_autocast(monkeypatch):
         out.sum().backward()
     assert seen == {(name, *[torch.float32] * 3) for name in ("gspmm", "gsddmm")}
     assert weight.grad.dtype == torch.float32
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@each_adapter
+@pytest.mark.parametrize("held", [False, True])
+def test_a_gpu_goes_per_edge_in_deterministic_mode(request, adapter, held):
+    (layer, x), (edges, weight) = build(adapter, "ChebConv"), drawn()
+    graph = Graph(edges, num_nodes=N) if held else adapter.graph(edges, N)
+    call = adapter, layer, x, graph, weight
+    with gcn_ext.use_kernel("gpu"):
+        wanted = step(*call)
+        assert tally(step, *call).fused
+        request.getfixturevalue("deterministic")
+        assert not tally(step, *call).fused
+        agree(step(*call), wanted)
+    assert tally(step, *call).fused
+
+
+def test_an_operator_goes_per_edge_there_too(deterministic):
+    M, x = Graph(*drawn()).operator(), torch.randn(N, 4, requires_grad=True)
+    for kernel in "gpu", "auto":
+        with gcn_ext.use_kernel(kernel):
+            assert tally(lambda: (M @ x).sum().backward()).fused == (kernel == "auto")

@@ -72,8 +72,11 @@ def find_mode(device: torch.device) -> Mode:
     has_values = not traced and kind != "meta"
     eager = has_values and not transformed and (not watched or private.KNOWS_DISPATCH_MODES)
     readable = has_values and not captured and not private.is_in_torch_func()
-    gpu = kind != "cpu" or chosen == "framework"
+    gpu = kind != "cpu" or chosen in ("framework", "gpu")
     fuses = eager and chosen != "per_edge" and kind in ("cpu", "cuda")
+    # cuSPARSE adds in any order, and torch does not object. It does make a scatter deterministic.
+    if gpu and chosen != "framework" and torch.are_deterministic_algorithms_enabled():
+        fuses = False
     kernel: Kernel = ("framework" if gpu else "cpu") if fuses else "per_edge"
     caches, forced = eager and readable, chosen == "framework"
     return Mode(eager, readable, caches, captured, traced, False, gpu, kernel, forced)
@@ -95,10 +98,11 @@ def use_kernel(name: str) -> Iterator[None]:
 
     Args:
         name: `"auto"` is the tuned kernel on the CPU and the framework's on a GPU.
-            `"framework"` is a GPU's route on any device: PyG's `spmm`, DGL's `gspmm`, or outside
-            our layers torch's CSR product. `"per_edge"` is plain message passing.
+            `"framework"` is always that fused kernel: PyG's `spmm`, DGL's `gspmm`, or outside our
+            layers torch's CSR product. `"gpu"` chooses as `"auto"` does on a GPU, on any device.
+            `"per_edge"` is plain message passing.
     """
-    checks.choice("name", name, ("auto", "framework", "per_edge"))
+    checks.choice("name", name, ("auto", "framework", "gpu", "per_edge"))
     token = _chosen_kernel.set(name)
     try:
         yield

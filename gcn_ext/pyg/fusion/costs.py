@@ -3,8 +3,6 @@
 It goes by sizes alone. Equal calls then give equal bits, and a checkpoint's two runs save alike.
 """
 
-import torch
-
 from gcn_ext.kernels.buffers import LARGE
 from gcn_ext.runtime.mode import Mode
 
@@ -25,8 +23,6 @@ def reason_not_to_fuse(
     """`width` counts all the numbers in a message, and `trains` tells if they need a gradient."""
     if mode.forced:
         return None
-    if mode.gpu and torch.are_deterministic_algorithms_enabled():
-        return "a GPU's sparse product is not deterministic"
     if width < _MIN_WIDTH or width < _MIN_HEAD_WIDTH * heads:
         return "it has few features" + (" in each head" if heads > 1 else "")
     if edges < nodes * (_MIN_DEGREE if trains else _MIN_DEGREE_WITHOUT_GRADIENT):
