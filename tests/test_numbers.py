@@ -22,6 +22,15 @@ from gcn_ext.runtime.mode import find_mode
 HALVES = [torch.float16, torch.bfloat16]
 
 
+@pytest.fixture(autouse=True)
+def two_threads():
+    """The kernels split large inputs between threads, which the other files' workers lack."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
 def linear(x, weight, bias=None):
     return bound.linear(x, weight, bias, find_mode(x.device))
 
