@@ -25,7 +25,7 @@ def draw_kept(generator: np.random.SFC64, count: int, p: float) -> Tensor:
 
 
 def draw_mask(shape: Sequence[int], p: float, device: torch.device, mode: Mode) -> Tensor:
-    """The same in any mode, and on any device."""
+    """Such flags in a `shape`. Where raw bits cannot serve, or would not pay, torch draws."""
     if mode.caches and not mode.gpu and p < 1 and math.prod(shape) >= RAW_BITS_FROM:
         return draw_kept(new_generator(), math.prod(shape), p).view(*shape)
     return torch.rand(*shape, dtype=torch.float32, device=device) >= p

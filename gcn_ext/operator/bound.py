@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gcn_ext.core.conventions import MONOMIAL, UNNORMALISED
 from gcn_ext.core.protocols import Basis, Bias, Coefficients, Scalar, Term, Weight
+from gcn_ext.core.scatter import sum_dtype
 from gcn_ext.graph import cache, features
 from gcn_ext.graph.graph import Graph
 from gcn_ext.graph.weights import is_constant
@@ -51,7 +52,7 @@ class BoundOperator:
         matrix: Matrix | None = None,
     ) -> None:
         self.graph, self.recipe, self.mode, self.framework = graph, recipe, mode, framework
-        self.dtype = dtype if dtype is torch.float64 else torch.float32
+        self.dtype = sum_dtype(dtype)
         self.traced = mode.traced
         # Compiled code may leave it to a custom operator, which prepares it outside the trace.
         self.matrix = (

@@ -104,10 +104,9 @@ class Operator(HasEdges):
         """This operator for one call, on features of `dtype`."""
         graph, recipe, dtype, matrix = self.graph, self._recipe, sum_dtype(dtype), None
         # Activation checkpointing needs its two runs to save the same tensors, so both assemble.
-        if self._matrices is not None and mode.eager:
-            if self._learnable() and hooks_saved_tensors():
-                pass
-            elif (matrix := self._matrices.get(dtype)) is None and mode.caches:
+        reuses = mode.eager and not (self._learnable() and hooks_saved_tensors())
+        if self._matrices is not None and reuses:
+            if (matrix := self._matrices.get(dtype)) is None and mode.caches:
                 make = functools.partial(prepare, graph, recipe, dtype, mode)
                 matrix = remember(self._matrices, dtype, make)
         bound = BoundOperator(graph, recipe, dtype, mode, None, matrix)

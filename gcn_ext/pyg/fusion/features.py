@@ -6,7 +6,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from gcn_ext.pyg.fusion import operations
-from gcn_ext.pyg.fusion.stand_in import Function, Gather, substitute
+from gcn_ext.pyg.fusion.operations import Function
+from gcn_ext.pyg.fusion.stand_in import Gather, substitute
 from gcn_ext.runtime.mode import Mode
 
 

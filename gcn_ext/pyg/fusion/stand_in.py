@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from gcn_ext.pyg.fusion import operations
+from gcn_ext.pyg.fusion.operations import Function
 from gcn_ext.pyg.fusion.scaled_gather import ScaledGather
 from gcn_ext.runtime import private
 from gcn_ext.runtime.autograd import Context, Gradients, release
 from gcn_ext.runtime.mode import Mode
-
-Function = Callable[..., Any]
 
 KEPT = "it returns or keeps its messages"
 
