@@ -197,6 +197,8 @@ def square(name: str, kind: str, what: str) -> None:
         raise ValueError(
             f"{what} needs `{name}` to join a set of nodes to itself, but it is a {kind} graph. "
             "Pass a whole graph or a subgraph."
+            + " To read an `EdgeIndex` as one set, pass its `as_tensor()`."
+            * (name == "edge_index")
         )
 
 

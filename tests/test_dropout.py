@@ -239,3 +239,16 @@ def test_an_operator_with_learnable_weights_can_be_copied():
     n, edges, weight = random_graph()
     M = Graph(edges, num_nodes=n).operator(edge_weight=nn.Parameter(weight.detach())).dropout(0.3)
     close(copy.deepcopy(M).to_dense(), M.to_dense())
+
+
+@pytest.mark.pyg
+def test_appnp_drops_from_the_prepared_matrix_and_keeps_a_laplacians_identity():
+    edges, x = torch.randint(500, (2, 10_000)), torch.randn(500, 32)
+    assert (edges[0] == edges[1]).any()
+    layer = gcn_ext.pyg.APPNP(2, 0.1, dropout=0.3)
+    layer(x, edges)
+    with mock.patch.object(cpu, "_by_row", side_effect=AssertionError):
+        layer(x, edges)
+    edges = edges[:, edges[0] != edges[1]]
+    layer = gcn_ext.pyg.APPNP(1, 0.0, dropout=1.0, variant="laplacian_sym")
+    close(layer(x, edges), x)

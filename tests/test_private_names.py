@@ -32,6 +32,7 @@ WHEN = "forward_pre", "forward", "backward_pre", "backward"
 STAGES = "propagate", "message", "aggregate", "message_and_aggregate"
 IN_MODULES = [
     "torch._C:_is_tracing",
+    "torch._C:_is_any_autocast_enabled",
     "torch._C:_are_functorch_transforms_active",
     "torch._C._autograd:_get_current_graph_task_keep_graph",
     "torch._C._autograd:_top_saved_tensors_default_hooks",

@@ -136,3 +136,14 @@ class TestEdgeIndex:
         layer = getattr(pyg.nn, name)(*sizes)
         wanted = layer(x, edges)
         close(gcn_ext.convert(layer)(x, given), wanted, 1e-5)
+
+    @pytest.mark.parametrize("name", ["ChebConv", "SGConv"])
+    def test_with_a_variant_a_layer_of_several_steps_refuses_a_rectangular_one(self, name):
+        from torch_geometric import EdgeIndex
+
+        edges, _, x = drawn()
+        layer = getattr(gcn_ext.pyg, name)(x.size(1), 2, 2, variant="laplacian_sym").double()
+        given = EdgeIndex(edges, sparse_size=(7, 4))
+        with pytest.raises(ValueError, match=r"several steps.*`as_tensor\(\)`"):
+            layer(x, given)
+        close(layer(x, given.as_tensor()), layer(x, edges))

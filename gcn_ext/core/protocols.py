@@ -76,7 +76,7 @@ class OperatorLike(Protocol):
         """Σ_k c_k Mᵏ x, as kept from an earlier call, or None if it cannot be. It is read-only."""
 
     def with_dropout(self, dropout: Callable[[Tensor], Tensor]) -> "OperatorLike":
-        """M with `dropout` applied to its entries: first the edges', then the diagonal's."""
+        """`Operator.dropout`, with the draws that `dropout` makes in a built-in layer."""
 
     def weight_first(
         self, x: Tensor, weight: Weight, builtin: bool = False, terms: int = 1, steps: float = 1

@@ -67,29 +67,27 @@ def get(
         deferred: Takes the comparison on a GPU. A new result is kept only once that has passed.
         only_if_repeated: Only note a new key, for tensors that are large and usually come once.
     """
+    contents = None if mode.gpu or (only_if_repeated and key not in _entries) else digest(*tensors)
     if (entry := _entries.get(key)) is not None:
         entry.last_use, entry.size = next(_clock), 0
+        if contents is not None and entry.contents == contents:
+            return entry.value
+        if mode.gpu and _are_alike(entry.contents, tensors):
+            changes = [(copy != tensor).any() for copy, tensor in zip(entry.contents, tensors)]
+            if not any_fails(changes, deferred):
+                return entry.value
     elif only_if_repeated:
         _store(key, None, None, owners, 0)
         return make()
 
-    digests: Sequence[object] = ()
-    if entry is not None and mode.gpu:
-        if _are_alike(entry.contents, tensors):
-            changes = [(copy != tensor).any() for copy, tensor in zip(entry.contents, tensors)]
-            if not any_fails(changes, deferred):
-                return entry.value
-    elif entry is not None and entry.contents == (digests := list(map(digest, tensors))):
-        return entry.value
-
     with outside_inference_mode():
         value = make()
-    contents = digests or [t.detach().clone() if mode.gpu else digest(t) for t in tensors]
+    copies = [t.detach().clone() for t in tensors] if mode.gpu else contents
     numbers = tensors[-1].numel() if tensors else 0
     if deferred is None:
-        _store(key, contents, value, owners, numbers)
+        _store(key, copies, value, owners, numbers)
     else:
-        deferred.if_passed.append(lambda: _store(key, contents, value, owners, numbers))
+        deferred.if_passed.append(lambda: _store(key, copies, value, owners, numbers))
     return value
 
 
@@ -110,10 +108,12 @@ def queue(tensor: Tensor, mode: Mode) -> Hashable:
     return torch.cuda.current_stream(tensor.device) if tensor.is_cuda else tensor.device
 
 
-def digest(tensor: Tensor) -> bytes:
-    """A 128-bit hash of a CPU tensor. It reads half the memory that a comparison would."""
-    tensor = tensor.contiguous()
-    return xxhash.xxh3_128_digest(bytes_of(tensor))
+def digest(*tensors: Tensor) -> bytes:
+    """A 128-bit hash of each CPU tensor. It reads half the memory that a comparison would."""
+    found = b""
+    for tensor in tensors:
+        found += xxhash.xxh3_128_digest(bytes_of(tensor))
+    return found
 
 
 def _store(
@@ -122,8 +122,10 @@ def _store(
     def forget(_: object, entries: dict[Hashable, _Entry] = _entries) -> None:
         entries.pop(key, None)  # by its own reference, as globals are gone when Python exits
 
-    owners = [o.untyped_storage() if isinstance(o, Tensor) else o for o in owners]
-    _entries[key] = _Entry(contents, value, [weakref.ref(owner, forget) for owner in owners])
+    refs = [
+        weakref.ref(o.untyped_storage() if isinstance(o, Tensor) else o, forget) for o in owners
+    ]
+    _entries[key] = _Entry(contents, value, refs)
     note_growth(numbers)
 
 
@@ -134,7 +136,7 @@ def note_growth(numbers: int) -> None:
     """
     global _unmeasured
     _unmeasured += _ENTRY_OVERHEAD + 32 * numbers  # about the bytes that a graph keeps for each
-    if _unmeasured < min(MAX_BYTES // 8, _MAX_SLICE_BYTES // 2) or len(_entries) <= _MIN_SLICES:
+    if len(_entries) <= _MIN_SLICES or _unmeasured < min(MAX_BYTES // 8, _MAX_SLICE_BYTES // 2):
         return
     _unmeasured, arrays, owners = 0, set[int](), set[int]()
     total = slice_total = slices = 0

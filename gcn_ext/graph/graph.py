@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Hashable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -219,23 +220,20 @@ class Graph(HasEdges):
     @staticmethod
     def read(ids: Ids, weight: Tensor | None, mode: Mode, name: str = "edge_weight") -> "Graph":
         """The graph of a caller's ids and weights, which errors call `name`."""
-        last = ids.per_edge
-        if not mode.caches or type(last) not in PLAIN_TENSORS:
+        tensors = ids.tensors
+        if type(last := tensors[-1]) not in PLAIN_TENSORS or not mode.caches:
             graph = Graph.of(reading.borrow(ids, mode), origin=ids.origin, lasts=False)
             return graph.with_weight(weight, mode, name)
-
-        def make(deferred: DeferredChecks | None = None) -> Graph:
-            return Graph.of(reading.copy(ids, mode, deferred), origin=ids.origin)
-
-        key, owners = (cache.place(last, mode), len(ids.tensors), ids[1:]), (last,)
-        if mode.gpu and weight is not None:  # the ids and the weights share one wait
-            deferred = DeferredChecks()
-            graph = cache.get(key, ids.tensors, owners, lambda: make(deferred), mode, deferred)
+        key = cache.place(last, mode), len(tensors), ids[1:]
+        if weight is None:
+            return cache.get(key, tensors, (last,), partial(_checked_copy, ids, mode), mode)
+        if mode.gpu:  # the ids and the weights share one wait
+            make = partial(_checked_copy, ids, mode, deferred := DeferredChecks())
+            graph = cache.get(key, tensors, (last,), make, mode, deferred)
             graph = graph.with_weight(weight, mode, name, deferred)
             if deferred.passed():
                 return graph
-        graph = cache.get(key, ids.tensors, owners, make, mode)
-        return graph if weight is None else graph.with_weight(weight, mode, name)
+        return Graph.read(ids, None, mode).with_weight(weight, mode, name)
 
     def with_weight(
         self,
@@ -392,13 +390,17 @@ def _addresses(tensors: tuple[Tensor | None, ...]) -> Hashable:
     return tuple(t if t is None else (t.data_ptr(), t.device) for t in tensors)
 
 
+def _checked_copy(ids: Ids, mode: Mode, deferred: DeferredChecks | None = None) -> Graph:
+    return Graph.of(reading.copy(ids, mode, deferred), origin=ids.origin)
+
+
 def _snapshot(
     ids: Ids, given: Tensor | None, layout: WeightLayout, mode: Mode
 ) -> tuple[Graph, Followed | None]:
     """A graph that no later write reaches, and apart from it, weights that are to be followed."""
     if given is None:
         return Graph.read(ids, None, mode), None
-    last = ids.per_edge
+    last = ids.tensors[-1]
     weight, followed = (
         weights.arranged(given, layout, last.size(-1), last.device),
         follow(given, layout),
@@ -412,7 +414,7 @@ def _snapshot(
 
 
 def _read_matrix(matrix: object) -> Graph:
-    if not matrices.is_pyg_sparse(matrix) and not hasattr(matrix, "tocoo"):
+    if not matrices.is_sparse(matrix):
         return _read_dense(validation.dense_matrix("matrix", matrices.from_numpy(matrix)))
     ids, values = matrices.read_sparse(matrix, "matrix")
     return Graph.read(ids, values, find_mode(ids.tensors[0].device), "matrix.values()")

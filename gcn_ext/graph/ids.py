@@ -27,17 +27,12 @@ _UNSIGNED = {torch.int64: np.uint64, torch.int32: np.uint32}
 class Ids(NamedTuple):
     """The caller's own tensors, with all that is needed to read them."""
 
-    tensors: tuple[Tensor, ...]
+    tensors: tuple[Tensor, ...]  # in the last of them, the last dimension runs over the edges
     form: Form
     sizes: tuple[int, int] | None  # sources and destinations; by default, as many as the ids name
     kind: Kind = "square"
     name: str = "edge_index"  # of the argument, for errors
     origin: Origin = "edge_index"
-
-    @property
-    def per_edge(self) -> Tensor:
-        """One of the tensors whose last dimension runs over the edges, which pointers do not."""
-        return self.tensors[0] if len(self.tensors) == 1 else self.tensors[1]
 
 
 def borrow(ids: Ids, mode: Mode) -> EdgeList:
@@ -50,10 +45,13 @@ def borrow(ids: Ids, mode: Mode) -> EdgeList:
 
 def copy(ids: Ids, mode: Mode, deferred: DeferredChecks | None) -> EdgeList:
     """Edges on checked 32-bit copies."""
-    count = ids.per_edge.shape[-1]
+    count = ids.tensors[-1].shape[-1]
     sizes = ids.sizes or _count_nodes(ids, mode)
     validation.size(ids.name, count + max(sizes))
-    if not mode.gpu and 0 < count < NUMPY_BELOW and (edges := _copy_in_numpy(ids, count, sizes)):
+    if not mode.gpu and 0 < count < NUMPY_BELOW and (small := _copy_in_numpy(ids, count, sizes)):
+        ends = torch.from_numpy(small.src), torch.from_numpy(small.dst)
+        edges = EdgeList(*ends, sizes, ids.kind, small.has_loops, True, True)
+        edges.in_numpy = small
         return edges
     ends = _ends(ids)
     if not mode.gpu or 0 in sizes or any_fails(_out_of_range(ids, ends, sizes), deferred):
@@ -63,24 +61,21 @@ def copy(ids: Ids, mode: Mode, deferred: DeferredChecks | None) -> EdgeList:
     return EdgeList(src, dst, sizes, ids.kind, has_loops, checked=True, on_host=not mode.gpu)
 
 
-def _copy_in_numpy(ids: Ids, count: int, sizes: tuple[int, int]) -> EdgeList | None:
+def _copy_in_numpy(ids: Ids, count: int, sizes: tuple[int, int]) -> NumpyEdges | None:
     """None if the ids are in a rarer form, or may be out of range."""
-    if ids.tensors[0].dtype not in _UNSIGNED or ids.form not in ("src_dst", "dst_src"):
+    tensors, form = ids[:2]
+    if (unsigned := _UNSIGNED.get(tensors[0].dtype)) is None or form not in ("src_dst", "dst_src"):
         return None
-    whole = ids.tensors[0].contiguous() if len(ids.tensors) == 1 else torch.cat(ids.tensors)
-    both = np.frombuffer(bytes_of(whole), _UNSIGNED[whole.dtype])
-    halves = slice(count), slice(count, None)
-    src, dst = halves if ids.form == "src_dst" else halves[::-1]
+    both = np.frombuffer(b"".join(map(bytes_of, tensors)), unsigned)
     # Read without a sign, a negative id is too large as well. `argmax` is quicker than `max`.
     largest = both.item(both.argmax())
-    if largest >= sizes[0] or (largest >= sizes[1] and both[dst].max() >= sizes[1]):
+    if largest >= sizes[0]:
         return None
     both = both.astype(np.int32)
-    small = NumpyEdges(both[src], both[dst], sizes)
-    ends = torch.from_numpy(small.src), torch.from_numpy(small.dst)
-    edges = EdgeList(*ends, sizes, ids.kind, small.has_loops, True, True)
-    edges.in_numpy = small
-    return edges
+    src, dst = (both[:count], both[count:]) if form == "src_dst" else (both[count:], both[:count])
+    if largest >= sizes[1] and dst.item(dst.argmax()) >= sizes[1]:
+        return None
+    return NumpyEdges(src, dst, sizes)
 
 
 def _ends(ids: Ids) -> tuple[Tensor, Tensor]:

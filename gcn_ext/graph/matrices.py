@@ -19,6 +19,11 @@ def is_pyg_sparse(value: object) -> bool:
     return hasattr(value, "sparse_sizes")
 
 
+def is_sparse(value: object) -> bool:
+    """Whether `read_sparse` takes it."""
+    return is_pyg_sparse(value) or hasattr(value, "tocoo")
+
+
 def read_sparse(matrix: Any, name: str, kind: Kind | None = None) -> tuple[Ids, Tensor | None]:
     """The ids and the values of a `torch.sparse` or SciPy matrix, or of a `SparseTensor`."""
     tensors: tuple[Tensor, ...]

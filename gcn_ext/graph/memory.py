@@ -11,17 +11,17 @@ _ARRAY_OVERHEAD = 512  # bytes of Python and C++ objects around an array's numbe
 
 
 def bytes_of(values: Tensor) -> memoryview:
-    """The bytes of a contiguous CPU tensor, valid for as long as the caller holds the tensor.
+    """The bytes of a CPU tensor in row-major order, valid for as long as the caller holds it.
 
     `numpy()` would forbid ever resizing the tensor, which reversible networks do to free memory.
     """
-    if (address := values.data_ptr()) and not values.is_neg():
+    if (address := values.data_ptr()) and values.is_contiguous() and not values.is_neg():
         return memoryview(_ANY_MEMORY.from_address(address))[: values.nbytes]
     if values.numel() and not values.untyped_storage().nbytes():
         raise ValueError("An input's storage has been freed. Restore it before this call.")
     # Autograd's all-zero tensors have no memory, and a negated view's holds other values.
-    copy = values.new_empty(values.numel()).copy_(values.detach().flatten())
-    return copy.view(torch.uint8).numpy().data
+    copy = values.new_empty(values.shape).copy_(values.detach())
+    return copy.flatten().view(torch.uint8).numpy().data
 
 
 def count_bytes(value: object, seen: set[int]) -> int:

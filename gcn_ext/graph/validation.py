@@ -24,21 +24,31 @@ MAX_EMPTY_GRAPHS = 2**16
 
 def edge_index(value: object) -> Tensor:
     """Return `value` as a plain tensor of integers, in shape [2, E]."""
-    if type(value) is not Tensor and isinstance(value, Tensor):
-        if hasattr(value, "as_tensor"):  # PyG's `EdgeIndex`
-            value = value.as_tensor()
-        elif find_mode(value.device).eager:
-            if type(value).__torch_dispatch__ is Tensor.__torch_dispatch__:
-                value = value.as_subclass(Tensor)
+    if type(value) is not Tensor:
+        value = _plain(value)
     dense = False
-    if isinstance(value, Tensor) and (dense := value.layout == torch.strided):
-        if len(shape := value.shape) == 2 and shape[0] == 2 and value.dtype in INTEGERS:
+    if isinstance(value, Tensor) and (dense := value.layout is torch.strided):
+        if value.ndim == 2 and value.shape[0] == 2 and value.dtype in INTEGERS:
             return value
     raise (ValueError if dense else TypeError)(
         f"`edge_index` must be an integer tensor of shape [2, E], but got {describe(value)}. "
         + (_graph_fix(value, "edge_index") or _ids_fix(value))
         + _order_fix(value)
     )
+
+
+def _plain(value: object) -> object:
+    """A plain view of a subclass of `Tensor`, unless that needs to see each operation."""
+    if not isinstance(value, Tensor):
+        return value
+    if hasattr(value, "as_tensor"):  # PyG's `EdgeIndex`
+        return value.as_tensor()
+    if (
+        find_mode(value.device).eager
+        and type(value).__torch_dispatch__ is Tensor.__torch_dispatch__
+    ):
+        return value.as_subclass(Tensor)
+    return value
 
 
 def known_sizes(value: object) -> tuple[int | None, int | None]:

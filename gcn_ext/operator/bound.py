@@ -16,7 +16,7 @@ from gcn_ext.graph.weights import is_constant
 from gcn_ext.kernels.dense import linear as dense
 from gcn_ext.kernels.dense.sums import add_terms
 from gcn_ext.kernels.sparse.backend import Backend
-from gcn_ext.operator import polynomial
+from gcn_ext.operator import edge_dropout, polynomial
 from gcn_ext.operator.assemble import Recipe, prepare
 from gcn_ext.operator.matrix import Matrix
 from gcn_ext.operator.routes import Route, choose_route
@@ -52,12 +52,11 @@ class BoundOperator:
         matrix: Matrix | None = None,
     ) -> None:
         self.graph, self.recipe, self.mode, self.framework = graph, recipe, mode, framework
-        self.dtype = sum_dtype(dtype)
-        self.traced = mode.traced
+        self.dtype, self.traced = sum_dtype(dtype), mode.traced
         # Compiled code may leave it to a custom operator, which prepares it outside the trace.
-        self.matrix = (
-            matrix if matrix or mode.compiled else prepare(graph, recipe, self.dtype, mode)
-        )
+        if matrix is None and not mode.compiled:
+            matrix = prepare(graph, recipe, self.dtype, mode)
+        self.matrix = matrix
 
     def prepared(self) -> Matrix:
         if self.matrix is None:
@@ -102,12 +101,10 @@ class BoundOperator:
         return cache.get(key, (x,), (matrix, x), propagate, mode)
 
     def with_dropout(self, dropout: Callable[[Tensor], Tensor]) -> "BoundOperator":
-        matrix = self.prepared().listed(self.mode)
-        if self.mode.readable:  # one seed then drops the same entries as in the built-in
-            matrix = matrix.without_loops()[0]
-        return self.replace(
-            matrix.with_entries(dropout(matrix.entries())), self.transposed, self.mode
-        )
+        matrix, mode = self.prepared().listed(self.mode), self.mode
+        draw = edge_dropout.draw_as_builtin(matrix, dropout, mode)
+        left = edge_dropout.apply(draw, matrix, None, self.recipe.rule, mode)
+        return self.replace(left, self.transposed, mode)
 
     def weight_first(
         self, x: Tensor, weight: Weight, builtin: bool = False, terms: int = 1, steps: float = 1
@@ -115,17 +112,18 @@ class BoundOperator:
         """On a square graph it depends on the widths alone, so that all ranks of a shard agree."""
         if not self.commutes or not isinstance(weight, Tensor):
             return builtin
-        (outputs, inputs), graph, edges = weight.shape, self.graph, self.graph.edges
+        (outputs, inputs), graph = weight.shape, self.graph
         saved = inputs // terms - steps * outputs  # columns that the sparse product is spared
         if graph.weight is not None and graph.per_feature:
             return saved > 0  # DGL's weights per feature fit the narrower side
-        if edges.kind != "square" and x.layout != torch.strided:
-            return True
-        if edges.kind != "square" and self.mode.eager:
-            # Going first, the weight is also applied to a block's surplus sources. In units of a
-            # dense multiplication, a sparse one costs about 4, and reading a feature about 8.
-            surplus = max(edges.num_src - edges.num_dst, 0) / max(edges.size, 1)
-            saved = 4 * saved - surplus * inputs * (outputs + 8)
+        if (edges := graph.edges).kind != "square":
+            if x.layout != torch.strided:
+                return True
+            if self.mode.eager:
+                # Going first, the weight is also applied to a block's surplus sources. In units of
+                # a dense multiplication, a sparse one costs about 4, and reading a feature about 8.
+                surplus = max(edges.num_src - edges.num_dst, 0) / max(edges.size, 1)
+                saved = 4 * saved - surplus * inputs * (outputs + 8)
         # Sums may lie outside float16's range, so multiplying them would lose the tensor cores.
         return saved > 0 or (self.mode.gpu and autocast_dtype(x) == torch.float16)
 
@@ -133,14 +131,12 @@ class BoundOperator:
         return linear(x, weight, bias, self.mode)
 
     def linear_of_sums(self, sums: Tensor, weight: Weight, bias: Bias = None) -> Tensor:
-        if not isinstance(weight, Tensor):
-            return linear(sums, weight, bias, self.mode)
-        if (dtype := weight.dtype) is not torch.float16 and autocast_dtype(
-            sums
-        ) is not torch.float16:
-            return linear(sums if sums.dtype is dtype else sums.to(dtype), weight, bias, self.mode)
-        with torch.autocast(sums.device.type, enabled=False):
-            return linear(sums, weight.to(sums.dtype), bias, self.mode)
+        if isinstance(weight, Tensor):
+            if (dtype := weight.dtype) is torch.float16 or autocast_dtype(sums) is torch.float16:
+                with torch.autocast(sums.device.type, enabled=False):
+                    return linear(sums, weight.to(sums.dtype), bias, self.mode)
+            sums = sums if sums.dtype is dtype else sums.to(dtype)
+        return linear(sums, weight, bias, self.mode)
 
     def add(self, out: Tensor, a: Scalar, *terms: Term) -> Tensor:
         return add_terms(out, a, terms, self.mode.eager)
@@ -154,10 +150,10 @@ def linear(x: Tensor, weight: Weight, bias: Bias, mode: Mode) -> Tensor:
         bias = bias.to(weight.dtype)
     if not mode.eager:
         return F.linear(x.to_dense(), weight, bias)
-    size, is_sparse = x.numel(), x.layout != torch.strided
-    if not is_sparse and x.ndim == 2 and size * weight.shape[0] < dense.TUNED_FROM:
+    is_dense = x.layout is torch.strided
+    if is_dense and x.ndim == 2 and x.shape[0] * weight.numel() < dense.TUNED_FROM:
         return F.linear(x, weight, bias)
-    if is_sparse or size >= features.SEARCH_FROM:
+    if not is_dense or x.numel() >= features.SEARCH_FROM:
         if (graph := features.for_product(x, weight, mode)) is not None:
             X = BoundOperator(graph, Recipe(UNNORMALISED), x.dtype, mode)
             return X.step(dense.transposed(weight), 1.0, (1.0, bias))

@@ -1,13 +1,14 @@
 """Drop edges and added self-loops from a matrix that is normalised already."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from gcn_ext.core.conventions import Convention
-from gcn_ext.core.normalise import Factors, edge_values
-from gcn_ext.core.scatter import column
+from gcn_ext.core.normalise import Factors
+from gcn_ext.core.scatter import axis, column, scatter_sum
 from gcn_ext.graph.graph import Graph
 from gcn_ext.kernels.random import draw_mask
 from gcn_ext.operator.matrix import Matrix
@@ -15,11 +16,11 @@ from gcn_ext.runtime.mode import Mode
 
 
 class Draw(NamedTuple):
-    """Which edges and which added loops are kept, and by how much those are scaled."""
+    """A factor for each edge and for each added loop, times `scale`. It is 0 if that is dropped."""
 
     edges: Tensor
     loops: Tensor
-    scale: float
+    scale: float = 1.0
 
 
 def draw(graph: Graph, p: float, earlier: Draw | None, mode: Mode) -> Draw:
@@ -36,22 +37,39 @@ def draw(graph: Graph, p: float, earlier: Draw | None, mode: Mode) -> Draw:
     return Draw(on_edges & earlier.edges, on_loops & earlier.loops, scale * earlier.scale)
 
 
-def apply(kept: Draw, matrix: Matrix, graph: Graph, rule: Convention, mode: Mode) -> Matrix:
-    """It has the same edges as `matrix`, so that their sorted order serves it too."""
+def draw_as_builtin(matrix: Matrix, dropout: Callable[[Tensor], Tensor], mode: Mode) -> Draw:
+    """What `dropout` draws for a list in PyG's order, so that one seed drops the same entries.
+
+    That order is the edges between two nodes, and then one loop for each node.
+    """
+    edges, places = matrix.edges.as_list(), None
+    if matrix.has_diagonal and edges.has_loops and mode.readable:
+        places = edges.without_loops()[1]
+    sizes = [edges.size if places is None else len(places), edges.num_dst * matrix.has_diagonal]
+    shape = (*matrix.sample_shape[:-2], sum(sizes), *matrix.sample_shape[-1:])
+    drawn = dropout(torch.ones(shape, dtype=matrix.dtype, device=edges.device))
+    on_edges, on_loops = drawn.split(sizes, axis(drawn))
+    return Draw(on_edges if places is None else scatter_sum(on_edges, places, edges.size), on_loops)
+
+
+def apply(kept: Draw, matrix: Matrix, graph: Graph | None, rule: Convention, mode: Mode) -> Matrix:
+    """What is left of `matrix`. It has the same edges, so that their sorted order serves it too.
+
+    The own loops of its `graph` follow their edges' draws. With None, they follow their node's.
+    """
     edges, dtype, diagonal = matrix.edges, matrix.dtype, matrix.factors.diagonal
     keeps_values = matrix.reused and mode.caches
     values = matrix.derived(Matrix.edge_values) if keeps_values else matrix.edge_values()
-    factors = kept.edges.to(dtype) * kept.scale
+    on_edges, on_loops = (
+        t.to(dtype) if kept.scale == 1 else t.to(dtype) * kept.scale for t in kept[:2]
+    )
     if diagonal is not None and not rule.laplacian:
-        diagonal = column(matrix.diagonal(), factors) * (kept.loops.to(dtype) * kept.scale)
-    if diagonal is not None and edges.has_loops:  # the graph's own loops have shares in it
-        weight = edges.ones(dtype) if graph.weight is None else graph.weight.to(dtype)
-        shares = edge_values(edges, matrix.factors._replace(values=weight), dtype)
+        diagonal = column(matrix.diagonal(), on_edges) * on_loops
+    if diagonal is not None and edges.has_loops and graph is not None:
         if rule.laplacian:  # whose I or D stays
-            change = edges.loop_weights(shares * (factors - 1), last=False)[0]
-            diagonal = column(matrix.diagonal(), factors) + change
+            change = matrix.loop_shares(graph.weight, rule, on_edges - 1)[0]
+            diagonal = column(matrix.diagonal(), on_edges) + change
         else:
-            has_loop = edges.loop_weights(weight, last=False)[1]
-            own = edges.loop_weights(shares * factors, last=False)[0]
+            own, has_loop = matrix.loop_shares(graph.weight, rule, on_edges)
             diagonal = torch.where(has_loop, own, diagonal)
-    return Matrix(edges, dtype, Factors(values * factors, diagonal=diagonal))
+    return Matrix(edges, dtype, Factors(values * on_edges, diagonal=diagonal))

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from gcn_ext.core.conventions import Convention
 from gcn_ext.core.normalise import Factors, edge_values
-from gcn_ext.core.scatter import axis, concatenate, gather
+from gcn_ext.core.scatter import axis, column, concatenate
 from gcn_ext.graph.edges import Edges
 from gcn_ext.graph.numpy_edges import Array
 from gcn_ext.runtime.autograd import Memo, remember
@@ -69,6 +70,19 @@ class Matrix:
         values = self.edge_values()
         return concatenate(values, self.diagonal()) if self.has_diagonal else values
 
+    def loop_shares(
+        self, weight: Tensor | None, rule: Convention, scale: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The part of the diagonal that the graph's own loops make up, and which nodes have one.
+
+        `weight` and `rule` are those that it was made from. Each loop counts `scale` times.
+        """
+        edges, last = self.edges, rule.loops == "last"
+        weight = edges.ones(self.dtype) if weight is None else weight.to(self.dtype)
+        shares = edge_values(edges, self.factors._replace(values=weight), self.dtype)
+        scaled = shares * column(scale, shares)
+        return edges.loop_weights(scaled, last)[0], edges.loop_weights(weight, last)[1]
+
     def with_values(self, edges: Edges, values: Tensor | None) -> "Matrix":
         """A matrix with no degrees and no diagonal, whose `values` come from this one's."""
         other = Matrix(edges, self.dtype, Factors(values))
@@ -100,14 +114,3 @@ class Matrix:
         if values.ndim == 1 and isinstance(diagonal, Tensor):
             diagonal = diagonal.squeeze(-1)
         return Matrix(edges, self.dtype, Factors(values, diagonal=diagonal))
-
-    def without_loops(self) -> tuple["Matrix", Tensor | None]:
-        """This list less the self-loops that its diagonal stands for, and where the rest were.
-
-        PyG's layers have their entries in this order. Finding the loops reads the ids.
-        """
-        if self.factors.diagonal is None or not self.edges.has_loops:
-            return self, None
-        edges, places = self.edges.as_list().without_loops()
-        values = gather(self.factors.values, places)
-        return Matrix(edges, self.dtype, self.factors._replace(values=values)), places

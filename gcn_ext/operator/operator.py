@@ -85,7 +85,6 @@ class Operator(HasEdges):
     def _set(self, graph: Graph, variant: str, lambda_max: Lambda | None, mode: Mode) -> None:
         self.graph, self.edges, self._variant = graph, graph.edges, variant
         self._recipe = Recipe(variant_rule(variant, graph), None, lambda_max)
-        self._dtype = torch.float32 if graph.weight is None else sum_dtype(graph.weight.dtype)
         self._matrices, self._dropped = None, {}
         if not mode.caches:
             return
@@ -95,6 +94,10 @@ class Operator(HasEdges):
         matrices = weakref.ref(self._matrices)
         for tensor in self._learnable() if is_recording() else []:
             tensor.register_hook(unserializable_hook(lambda _: (matrices() or {}).clear()))
+
+    @property
+    def _dtype(self) -> torch.dtype:
+        return torch.float32 if self.graph.weight is None else sum_dtype(self.graph.weight.dtype)
 
     def _learnable(self) -> list[Tensor]:
         numbers = self.graph.weight, self._recipe.lambda_max
@@ -168,16 +171,14 @@ class Operator(HasEdges):
             return self
         other, mode = self._copy(), find_mode(self.edges.device)
         with outside_inference_mode():
-            other._draw, other._dropped = (
-                edge_dropout.draw(self.graph, float(p), self._draw, mode),
-                {},
-            )
+            other._draw = edge_dropout.draw(self.graph, float(p), self._draw, mode)
+        other._dropped = {}
         return other
 
     def _copy(self) -> "Operator":
         other = object.__new__(Operator)
         other.graph, other.edges, other._variant = self.graph, self.edges, self._variant
-        other._recipe, other._dtype, other._matrices = self._recipe, self._dtype, self._matrices
+        other._recipe, other._matrices = self._recipe, self._matrices
         other._transposed, other._draw, other._dropped = self._transposed, self._draw, self._dropped
         return other
 

@@ -19,13 +19,9 @@ def multiply(x: Tensor, matrix: Matrix, transposed: bool, backend: Backend) -> T
     """`matrix @ x` or `matrix.T @ x` for `x` of [N, F], or of [N, C, F] for entries of [E, C]."""
     if torch.is_grad_enabled():
         if not matrix.reused and (matrix.is_learnable() or (x.requires_grad and matrix.borrowed)):
-            return _Product.apply(x, matrix.derived(Matrix.entries), matrix, transposed, backend)
+            return _Product.apply((matrix, transposed, backend), x, matrix.derived(Matrix.entries))
         if x.requires_grad:
-            return _Product.apply(x, None, matrix, transposed, backend)
-    return _run_kernel(x, matrix, transposed, backend)
-
-
-def _run_kernel(x: Tensor, matrix: Matrix, transposed: bool, backend: Backend) -> Tensor:
+            return _Product.apply((matrix, transposed, backend), x)
     if (loaded := matrix.memo.get((backend.layout, transposed))) is None:
         loaded = _load(matrix, transposed, backend)
     if not loaded or not x.numel():
@@ -96,26 +92,22 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Context,
-        x: Tensor,
-        entries: Tensor | None,
-        matrix: Matrix,
-        transposed: bool,
-        backend: Backend,
+        ctx: Context, call: tuple[Matrix, bool, Backend], x: Tensor, entries: Tensor | None = None
     ) -> Tensor:
         if entries is not None:
-            ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, entries)
-        ctx.call = matrix, transposed, backend
-        return _run_kernel(x, matrix, transposed, backend)
+            ctx.save_for_backward(x if ctx.needs_input_grad[2] else None, entries)
+        ctx.call = call
+        return multiply(x, *call)  # autograd is off here, so this runs the kernel
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> Gradients:
-        x, entries = ctx.saved_tensors or (None, None)
-        matrix, transposed, backend = release(ctx, "call")
-        if entries is not None and entries is not matrix.memo[Matrix.entries]:
+        saved, (matrix, transposed, backend) = ctx.saved_tensors, release(ctx, "call")
+        if not saved:
+            return None, _multiply_gradient(grad, matrix, not transposed, backend)
+        (x, entries), grad_x, grad_entries = saved, None, None
+        if entries is not matrix.memo[Matrix.entries]:
             matrix = matrix.with_entries(entries)  # a hook has stored or recomputed them
-        grad_x = grad_entries = None
-        if ctx.needs_input_grad[0]:
+        if ctx.needs_input_grad[1]:
             grad_x = _multiply_gradient(grad, matrix, not transposed, backend)
         if x is not None:
             left, right = (x, grad) if transposed else (grad, x)
@@ -123,7 +115,7 @@ class _Product(torch.autograd.Function):
                 grad_entries = _sddmm_per_edge(left, right, matrix)
             else:
                 grad_entries = _Sddmm.apply(left, right, matrix, backend)
-        return grad_x, grad_entries, None, None, None
+        return None, grad_x, grad_entries
 
 
 @full_precision

@@ -27,14 +27,9 @@ def observed(layer: AnyLayer, is_matrix: bool) -> Literal["messages", "matrix", 
         )
         aggregation = member(layer, "aggr_module")
         if not (sees_matrix and fuses) and (
-            layer.explain
-            or layer.decomposed_layers > 1
+            watches_messages(layer, aggregation)
             or layer._propagate_forward_pre_hooks
             or layer._propagate_forward_hooks
-            or layer._message_forward_pre_hooks
-            or layer._message_forward_hooks
-            or layer._aggregate_forward_pre_hooks
-            or layer._aggregate_forward_hooks
             or cls.message is not cls._stock_message
             or cls.aggregate is not _AGGREGATE
             or cls.update is not _UPDATE
@@ -44,13 +39,25 @@ def observed(layer: AnyLayer, is_matrix: bool) -> Literal["messages", "matrix", 
             or "update" in own
             or ("propagate" in own and not is_stock_propagate(own["propagate"]))
             or type(aggregation) is not SumAggregation
-            or is_hooked(aggregation)
             or "reduce" in aggregation.__dict__
         ):
             return "messages"
     except AttributeError:  # this PyG keeps its hooks elsewhere, so there may be some
         return "matrix" if fuses else "messages"
     return "matrix" if sees_matrix and layer.flow == "source_to_target" else None
+
+
+def watches_messages(layer: AnyLayer, aggregation: AnyLayer) -> bool:
+    """Whether an explainer, `decomposed_layers` or a hook inside `propagate` needs the messages."""
+    return bool(
+        layer.explain
+        or layer.decomposed_layers > 1
+        or layer._message_forward_pre_hooks
+        or layer._message_forward_hooks
+        or layer._aggregate_forward_pre_hooks
+        or layer._aggregate_forward_hooks
+        or (aggregation is not None and is_hooked(aggregation))
+    )
 
 
 def is_stock_propagate(propagate: object) -> bool:

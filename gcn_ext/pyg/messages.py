@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from gcn_ext import checks
-from gcn_ext.core.normalise import edge_values
-from gcn_ext.core.scatter import column
+from gcn_ext.core.normalise import Factors
+from gcn_ext.core.scatter import gather
 from gcn_ext.nn.drop_in import AnyLayer
 from gcn_ext.operator.bound import BoundOperator
 from gcn_ext.operator.matrix import Matrix
@@ -19,34 +19,26 @@ def through_propagate(M: BoundOperator, layer: AnyLayer, as_matrix: bool) -> Bou
 
     That sees the built-in's edges: those between two nodes, and then a loop on each node.
     """
-    whole = M.prepared()
-    matrix, places = whole.without_loops()
-    diagonal, arguments = None if matrix.factors.diagonal is None else matrix.diagonal(), {}
+    whole, rule, arguments = M.prepared(), M.recipe.rule, {}
+    edges, places = whole.edges.as_list(), None
+    values, dst, src, diagonal = whole.factors
+    if diagonal is not None:
+        diagonal = whole.diagonal()
+        if edges.has_loops:  # the diagonal stands for them
+            edges, places = edges.without_loops()
+            values = gather(values, places)
     if layer.explain and (mask := layer._edge_mask) is not None:
-        edges = whole.edges
         edges.require_whole("An explainer")
-        mask = checks.vector("edge_mask", mask, edges.size, "edge", edges.device)
+        mask = checks.vector("edge_mask", mask, whole.edges.size, "edge", edges.device)
         mask = mask.sigmoid() if layer._apply_sigmoid else mask
-        if places is not None and diagonal is not None:
-            diagonal, mask = diagonal - _masked_out_of_diagonal(M, mask), mask[places]
+        if places is not None and rule.loops != "drop":
+            diagonal = diagonal - whole.loop_shares(M.graph.weight, rule, 1 - mask)[0]
         loops = mask.new_ones(0 if diagonal is None else edges.num_dst)
-        arguments["entry_mask"] = torch.cat([mask, loops])
-    matrix = Matrix(matrix.edges, M.dtype, matrix.factors._replace(diagonal=diagonal))
+        arguments["entry_mask"] = torch.cat([mask if places is None else mask[places], loops])
+    matrix = Matrix(edges, M.dtype, Factors(values, dst, src, diagonal))
     M = M.replace(matrix, False, M.mode)
     M.observer, M.commutes = _Propagate(layer, as_matrix, arguments).multiply, False
     return M
-
-
-def _masked_out_of_diagonal(M: BoundOperator, mask: Tensor) -> Tensor | float:
-    """What the mask takes from the diagonal, in which the caller's self-loops have a share."""
-    matrix, loops = M.prepared(), M.recipe.rule.loops
-    if loops == "drop":
-        return 0.0
-    edges = matrix.edges.as_list()
-    weight = edges.ones(M.dtype) if M.graph.weight is None else M.graph.weight.to(M.dtype)
-    weight = weight * edges.is_loop(weight, last=loops == "last")
-    shares = edge_values(edges, matrix.factors._replace(values=weight), M.dtype)
-    return edges.sum_over("in", shares * column(1 - mask, shares))
 
 
 class _Propagate(NamedTuple):

@@ -7,6 +7,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from gcn_ext.runtime import private
+
 T = TypeVar("T")
 
 _ASKS_BY_DEVICE = hasattr(torch, "get_autocast_dtype")  # from torch 2.4
@@ -14,11 +16,15 @@ _ASKS_BY_DEVICE = hasattr(torch, "get_autocast_dtype")  # from torch 2.4
 
 def autocast_dtype(like: Tensor) -> torch.dtype | None:
     """The dtype to which autocast lowers products on the device of `like`, if it is on."""
+    if like.is_cpu and not private.is_any_autocast_on():  # the quickest way to ask
+        return None
     if not _ASKS_BY_DEVICE:
         if like.is_cpu:
             return torch.get_autocast_cpu_dtype() if torch.is_autocast_cpu_enabled() else None
         return torch.get_autocast_gpu_dtype() if torch.is_autocast_enabled() else None
-    device = "cpu" if like.is_cpu or like.is_meta else like.device.type
+    device = "cpu" if like.is_meta else like.device.type
+    if device == "mps" and not torch.amp.is_autocast_available(device):  # asking would raise
+        return None
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 

@@ -30,6 +30,7 @@ compiler_hook: Callable[[], object] = _find("_C._dynamo.eval_frame.get_eval_fram
 is_exporting: Callable[[], bool] = _find("compiler.is_exporting", is_compiling)
 is_jit_tracing: Callable[[], bool] = _find("_C._is_tracing", torch.jit.is_tracing)
 is_in_torch_func: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: True)
+is_any_autocast_on: Callable[[], bool] = _find("_C._is_any_autocast_enabled", lambda: True)
 retains_graph = _find("_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks", lambda _: True)
 count_dispatch_modes: Callable[[], int] = _find("_C._len_torch_dispatch_stack", lambda: 1)

@@ -1,5 +1,7 @@
 """The CPU backend: `embedding_bag` with per-sample weights is torch's fastest CSR product."""
 
+import functools
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -25,9 +27,11 @@ _CHECK_ORDER_FROM = 4096  # entries; fewer are sorted as quickly as they are che
 
 Ids = NDArray[np.int32]
 Array = NDArray[np.generic]
+Loaded = tuple[Tensor, Tensor, Tensor]  # a CSR matrix's pointers, columns and values
 
 
-def _arange(size: int) -> Ids:
+def first_ids(size: int) -> Ids:
+    """0 to size - 1, to be read only."""
     return _COUNTING[:size] if size <= len(_COUNTING) else np.arange(size, dtype=np.int32)
 
 
@@ -64,15 +68,15 @@ class BagLayout:
         if zero_loops:  # they are sorted into an extra last row, which is then cut off
             rows = np.where(rows == columns, np.int32(height), rows)
         if diagonal:
-            nodes = _arange(diagonal)
+            nodes = first_ids(diagonal)
             rows, columns = np.concatenate((rows, nodes)), np.concatenate((columns, nodes))
-        pointers, columns, order = _by_row(rows, columns, _arange(len(rows)), height + zero_loops)
+        pointers, columns, order = _by_row(rows, columns, first_ids(len(rows)), height + zero_loops)
         if zero_loops:
             pointers, columns, order = pointers[:-1], columns[: pointers[-2]], order[: pointers[-2]]
         self.pointers, self.columns = torch.from_numpy(pointers), torch.from_numpy(columns)
         self.order, self.reorders = torch.from_numpy(order), True
 
-    def load(self, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def load(self, values: Tensor) -> Loaded:
         values = values.contiguous() if self.order is None else values.index_select(0, self.order)
         return self.pointers, self.columns, values
 
@@ -85,31 +89,24 @@ class BagLayout:
         return grouped.new_zeros(self.size).index_add_(0, self.order, grouped)
 
 
-def _multiply(x: Tensor, matrix: tuple[Tensor, Tensor, Tensor], piece: bool = False) -> Tensor:
+def _multiply(x: Tensor, matrix: Loaded, piece: bool = False) -> Tensor:
     pointers, columns, values = matrix
     count, width = pointers.numel() - 1, x.shape[1]
-    double = x.dtype is torch.float64  # for which `embedding_bag` has no tuned kernel
-    if not piece and count * width * (8 if double else 4) >= buffers.LARGE:
-        return buffers.by_rows(
-            lambda *rows: _multiply(x, _part(matrix, *rows), True), count, width, x
-        )
-    if (
-        width <= (16 if double else 7)
-        and _MKL
-        and (double or values.numel() > max(4 * count, _MANY))
-    ):
-        return csr.BACKEND.multiply(x, (csr.matrix(*matrix, (count, len(x))), count))
-    if double:
-        return torch.sparse.mm(csr.matrix(*matrix, (count, len(x))), x, "sum")
-    return torch.embedding_bag(x, columns, pointers, False, 0, False, values, True)[0]
+    if not piece and count * width * x.itemsize >= buffers.LARGE:
+        return buffers.by_rows(functools.partial(_some_rows, x, matrix), count, width, x)
+    if x.dtype is torch.float64:  # for which `embedding_bag` has no tuned kernel
+        if width > 16 or not _MKL:
+            return torch.sparse.mm(csr.matrix(*matrix, (count, len(x))), x, "sum")
+    elif width > 7 or not _MKL or values.numel() <= max(4 * count, _MANY):
+        return torch.embedding_bag(x, columns, pointers, False, 0, False, values, True)[0]
+    return csr.BACKEND.multiply(x, (csr.matrix(*matrix, (count, len(x))), count))
 
 
-def _part(
-    matrix: tuple[Tensor, Tensor, Tensor], start: int, stop: int
-) -> tuple[Tensor, Tensor, Tensor]:
+def _some_rows(x: Tensor, matrix: Loaded, start: int, stop: int) -> Tensor:
     pointers, columns, values = matrix
     first, last = int(pointers[start]), int(pointers[stop])
-    return pointers[start : stop + 1] - first, columns[first:last], values[first:last]
+    part = pointers[start : stop + 1] - first, columns[first:last], values[first:last]
+    return _multiply(x, part, piece=True)
 
 
 BACKEND = Backend(BagLayout, _multiply)

@@ -15,10 +15,10 @@ from torch_geometric import EdgeIndex
 
 from gcn_ext.checks import FLOATS
 from gcn_ext.nn.drop_in import AnyLayer
-from gcn_ext.nn.modules import is_hooked
 from gcn_ext.pyg.fusion import costs
 from gcn_ext.pyg.fusion.features import Features, with_originals
 from gcn_ext.pyg.fusion.stand_in import KEPT, kept_by, make_real
+from gcn_ext.pyg.hooks import watches_messages
 from gcn_ext.runtime import private
 from gcn_ext.runtime.mode import PLAIN_TENSORS, find_mode
 
@@ -26,7 +26,6 @@ Call = tuple[Any, Any, dict[str, Any]]  # what `propagate` got: `edge_index`, `s
 Outcomes = dict[torch.nn.Module, list[str | None]]
 
 _KEY = "gcn_ext"  # PyG numbers its hooks, and a number could be given again in another process
-_STAGES = "propagate", "message", "aggregate"
 _UNKNOWN = "this release of PyG or torch lacks something that fused messages rely on"
 _outcomes: ContextVar[Outcomes | None] = ContextVar("gcn_ext_outcomes", default=None)
 
@@ -123,19 +122,12 @@ def after_propagate(layer: AnyLayer, call: Call, out: object) -> object:
 
 
 def _reason_to_leave(layer: AnyLayer) -> str | None:
-    if layer.explain or layer.decomposed_layers > 1:
-        return "it is being explained, or has `decomposed_layers`"
     try:
-        tables = [
-            getattr(layer, f"_{stage}_forward_{when}")
-            for stage in _STAGES
-            for when in ("pre_hooks", "hooks")
-        ]
+        others = len(layer._propagate_forward_pre_hooks) + len(layer._propagate_forward_hooks) - 2
+        if others or watches_messages(layer, layer.aggr_module):
+            return "it has hooks or `decomposed_layers`, or is being explained"
     except AttributeError:
         return _UNKNOWN
-    aggregation = layer.aggr_module
-    if sum(map(len, tables)) > 2 or (aggregation is not None and is_hooked(aggregation)):
-        return "it has hooks, which are shown the real messages"
     if layer.aggr in ("max", "min"):
         return f"it takes a {layer.aggr}imum"
     return None

@@ -158,9 +158,9 @@ def _read(ids: Ids, layer: object, mode: Mode) -> Graph:
         return Graph.of(copy(ids, mode, None))
 
     def last_or_new() -> Graph:
-        key = "last graph", id(layer), ids.per_edge.dtype, cache.queue(ids.per_edge, mode)
+        key = "last graph", id(layer), ids.tensors[-1].dtype, cache.queue(ids.tensors[-1], mode)
         last = cache.get(key, ids.tensors, (layer,), check_and_copy, mode, only_if_repeated=True)
         return last if (last.edges.num_src, last.edges.num_dst) == ids.sizes else check_and_copy()
 
-    key = "messages", cache.place(ids.per_edge, mode), ids.sizes
-    return cache.get(key, ids.tensors, (ids.per_edge,), last_or_new, mode)
+    key = "messages", cache.place(ids.tensors[-1], mode), ids.sizes
+    return cache.get(key, ids.tensors, (ids.tensors[-1],), last_or_new, mode)

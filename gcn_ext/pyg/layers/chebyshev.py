@@ -39,7 +39,8 @@ class _Spectral(Chebyshev, PyGLayer):
         """This layer's L̃, on the caller's graph over `x`."""
         mode = find_mode(x.device)
         batch = validation.batch(batch, x.shape[-2], x.device)
-        graph = read_graph(given, weight, x, mode, self.flow != "source_to_target", one_set=True)
+        reverse, one_set = self.flow != "source_to_target", self.variant is None
+        graph = read_graph(given, weight, x, mode, reverse, None, one_set)
         rule = self._rule(graph)
         if not isinstance(value := self._lambda(lambda_max, rule, graph), float):
             graph = graph.with_batch(batch, mode)
