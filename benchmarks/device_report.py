@@ -18,6 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 NEEDED = "torch", "torch_geometric", "numpy", "scipy", "xxhash", "pytest", "hypothesis"
 DATA = "Cora/raw/*", "MUTAG/raw/*", "PROTEINS/raw/*", "tolokers/*.npz", "los_loop/*.csv"
 TESTS = "tests/test_device.py"
+SUITES = "host", "threshold", "messages", "programs", "layers"
 LOG = 20_000  # characters from the end of a log
 
 
@@ -29,7 +30,7 @@ def arguments():
     add("--minutes", type=float, default=9.5, help="stop, and fail, after so long")
     add("-k", default="", metavar="EXPRESSION", help="pytest's choice of tests")
     add("--only", nargs="+", default=[""], help="benchmark rows whose name holds one of these")
-    add("--seconds", type=float, default=1, help="least time to race in each row")
+    add("--seconds", type=float, default=0.5, help="least time to race in each row")
     return parser.parse_args()
 
 
@@ -115,6 +116,7 @@ def main():
     print(f"Tests: {tests}\nRunning the benchmark", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "benchmarks/run.py", "--quick", "--device", facts["device"]]
+        command += ["--suite", *SUITES]
         command += ["--out", folder, "--seconds", str(args.seconds), "--only", *args.only]
         benchmark, log = run(command, env, deadline - time.monotonic())
         tables = [path.read_text("utf-8") for path in sorted(Path(folder).glob("*.md"))]

@@ -17,17 +17,16 @@ from harness.contenders import dgl_runs_on
 
 # Each is a module. Its docstring heads its report, `rows(setting)` yields each row's name and a
 # function from the setting to its result, and it names its `BASELINES` and default `SECONDS`.
-SUITES = "programs", "layers", "messages", "pieces", "small", "relatives", "forms", "search"
+# If it has `QUICK`, then `--quick` runs those rows alone.
+SUITES = ("programs", "layers", "messages", "pieces", "small", "relatives", "forms", "search")
+SUITES += ("host", "threshold")
 
 
 def arguments():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add = parser.add_argument
-    choice = parser.add_mutually_exclusive_group().add_argument
-    choice(
-        "--suite", nargs="+", choices=SUITES, default=SUITES[:3], help="default: the first three"
-    )
-    choice("--quick", action="store_true", help="a few programs and layer rows, with no compiling")
+    add("--suite", nargs="+", choices=SUITES, default=SUITES[:3], help="default: the first three")
+    add("--quick", action="store_true", help="a few rows of each suite, with no compiling")
     add("--device", type=torch.device, default="cpu")
     add("--dtype", choices=["float32", "float64", "bfloat16"], default="float32")
     add("--threads", type=int, default=torch.get_num_threads())
@@ -50,11 +49,11 @@ def run(title, args):
         dgl_runs_on(args.device),
         args.draw,
     )
-    chosen = {
-        name: measure
-        for name, measure in suite.rows(setting)
-        if any(word in name for word in args.only) and (not args.quick or name in suite.QUICK)
-    }
+    chosen = {name: row for name, row in suite.rows(setting) if any(w in name for w in args.only)}
+    if args.quick:
+        chosen = {
+            name: row for name, row in chosen.items() if name in getattr(suite, "QUICK", chosen)
+        }
     results, missing, failed = {}, [], []
     for name, measure in chosen.items():
         torch.manual_seed(0)

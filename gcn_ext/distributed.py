@@ -57,7 +57,7 @@ def shard(
         sort = weight is None, followed is None, weight is not None and weight.requires_grad
         return (index, weight), (size, sort)
 
-    (index, weight), found = _on_all_ranks(read, group)
+    (index, weight), found = _on_all_ranks(read, group, edge_index)
     if len({sort for _, sort in found}) > 1:
         raise ValueError(
             "`edge_weight` must be None on all ranks, constant on all, or learnable on all. A rank "
@@ -76,7 +76,7 @@ def shard(
         return None, bool((src == dst).any())
 
     # All ranks must normalise in the same steps, so each acts as if it had any rank's self-loops.
-    has_loops, mode = any(_on_all_ranks(check, group)[1]), find_mode(index.device)
+    has_loops, mode = any(_on_all_ranks(check, group, index)[1]), find_mode(index.device)
     with outside_inference_mode():
         remote = ((src < first) | (src >= stop)).nonzero().squeeze(1)
         boundary, slots = src[remote].unique(return_inverse=True)
@@ -89,14 +89,16 @@ def shard(
     return Graph.of(edges, copy, signed=copy is not None).held_copy(followed)
 
 
-def _on_all_ranks(step: Callable[[], tuple[T, object]], group: Group) -> tuple[T, list[Any]]:
+def _on_all_ranks(
+    step: Callable[[], tuple[T, object]], group: Group, edge_index: object
+) -> tuple[T, list[Any]]:
     """`step` gives a result to keep and one to share. Bad input in it raises on every rank."""
     try:
         kept, shared = step()
     except checks.BAD_INPUT as error:
-        all_gather(error, group)
+        all_gather(error, group, edge_index)
         raise
-    found = all_gather(shared, group)
+    found = all_gather(shared, group, edge_index)
     raise_first_error(found)
     return kept, found
 

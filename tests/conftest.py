@@ -136,3 +136,11 @@ def data():
     if "GCN_EXT_DATA" not in os.environ:
         pytest.skip("GCN_EXT_DATA is not set")
     return Path(os.environ["GCN_EXT_DATA"])
+
+
+@pytest.fixture
+def deterministic(monkeypatch):
+    monkeypatch.setenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # torch refuses cuBLAS without it
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

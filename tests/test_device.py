@@ -1,6 +1,6 @@
 """Every layer and tool in float32, on the device that is here: CUDA, MPS or else the CPU.
 
-On the CPU they take the GPU's route. GCN_EXT_DEVICE names another device.
+On the CPU they make a GPU's choices. GCN_EXT_DEVICE names another device.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from gcn_ext import Graph, reference
 
 FOUND = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else ""
 DEVICE = os.environ.get("GCN_EXT_DEVICE") or FOUND or "cpu"
-ROUTE = "framework" if DEVICE == "cpu" else "auto"
+ROUTE = "gpu"
 TOLERANCE = 1e-4
 N, E, WIDTH = 24, 400, 4
 
@@ -106,10 +106,13 @@ def drawn(device="cpu"):
     return edges.to(device), weight.float().to(device)
 
 
-@pytest.fixture(autouse=True)
-def route():
+@pytest.fixture(autouse=True, params=["small", "large"])
+def route(request, monkeypatch):
+    """The graphs here are small, so the threshold is moved to reach the route of large ones."""
+    if request.param == "large":
+        monkeypatch.setattr("gcn_ext.runtime.mode.GPU_FUSES_FROM", 0)
     with gcn_ext.use_kernel(ROUTE):
-        yield
+        yield request.param
 
 
 each_adapter = adapters(DEVICE, ROUTE)
@@ -272,6 +275,70 @@ def test_compare():
     assert min(report.seconds, report.peak_bytes) > 0
 
 
+def crowded():
+    """So many edges into so few nodes that a GPU would hardly add them in one order twice."""
+    edges, weight = torch.randint(N, (2, 50_000), device=DEVICE), torch.rand(50_000, device=DEVICE)
+    return edges[:, edges[0] != edges[1]], weight[edges[0] != edges[1]]
+
+
+FUSED = {"SAGEConv": {}, "GraphConv": {}, "GATConv": {"heads": 2}}
+
+
+@pytest.mark.pyg
+@pytest.mark.parametrize("name", FUSED)
+def test_fused_messages(name, route):
+    import torch_geometric.nn as pyg
+
+    from gcn_ext.pyg.fusion.hooks import outcomes
+
+    layer, adapter = getattr(pyg, name)(8, 8, **FUSED[name]).to(DEVICE), Adapter("pyg", DEVICE)
+    (edges, weight), x = crowded(), torch.randn(N, 8, device=DEVICE, requires_grad=True)
+    inputs = x, edges, weight.requires_grad_() if name == "GraphConv" else None
+    wanted = step(adapter, layer, *inputs)
+    with outcomes() as found:
+        agree(step(adapter, gcn_ext.convert(layer), *inputs), wanted, 1e-3)
+    assert (found[layer] == [None]) == (route == "large" and DEVICE != "mps")
+
+
+def repeats(function):
+    """Whether new calls give the first one's bits, with its matrices and without."""
+    first = function()
+    later = [function(), gcn_ext.clear_cache() or function(), gcn_ext.clear_cache() or function()]
+    return all(torch.equal(a, b) for found in later for a, b in zip(found, first, strict=True))
+
+
+@pytest.mark.skipif(DEVICE == "mps", reason="torch has no deterministic scatter there")
+class TestDeterministicMode:
+    @each_adapter
+    @pytest.mark.parametrize("name", ["GCN", "ChebConv"])
+    @pytest.mark.parametrize("learnable", [False, True])
+    def test_layers(self, request, adapter, name, learnable):
+        (layer, x), (edges, weight) = build(adapter, name), crowded()
+        inputs = x, adapter.graph(edges, N), weight.requires_grad_(learnable)
+        step(adapter, layer, *inputs)  # what this prepares must not be used in deterministic mode
+        request.getfixturevalue("deterministic")
+        assert repeats(lambda: step(adapter, layer, *inputs))
+
+    def test_an_operator(self, deterministic):
+        (edges, weight), x = crowded(), torch.randn(N, 4, device=DEVICE, requires_grad=True)
+
+        def product():
+            out = Graph(edges, weight).operator() @ x
+            return out, *torch.autograd.grad(out.sin().sum(), x)
+
+        assert repeats(product)
+
+    @pytest.mark.pyg
+    @pytest.mark.parametrize("name", FUSED)
+    def test_fused_messages_give_the_builtins_bits(self, name, deterministic):
+        import torch_geometric.nn as pyg
+
+        layer, adapter = getattr(pyg, name)(8, 8, **FUSED[name]).to(DEVICE), Adapter("pyg", DEVICE)
+        inputs = torch.randn(N, 8, device=DEVICE, requires_grad=True), crowded()[0]
+        wanted = step(adapter, layer, *inputs)
+        agree(step(adapter, gcn_ext.convert(layer), *inputs), wanted, 0)
+
+
 @contextlib.contextmanager
 def side_stream():
     stream = torch.cuda.Stream()
@@ -357,6 +424,10 @@ class TestCuda:
 @pytest.mark.pyg
 class TestReport:
     @pytest.fixture
+    def route(self):
+        """The command's own processes choose their routes."""
+
+    @pytest.fixture
     def report(self, tmp_path, monkeypatch):
         """Runs the command, with a data folder that is empty. Returns its status and its report."""
 
@@ -379,7 +450,7 @@ class TestReport:
         row = "inference on one molecule"
         status, text = report("-k", "test_lambda_max_and", "--only", row, "--seconds", "0")
         assert status == 0, text
-        for part in torch.__version__, "Tests: passed", "1 passed", f"| {row}", "generated":
+        for part in torch.__version__, "Tests: passed", "2 passed", f"| {row}", "generated":
             assert part in text
         assert {path.name for path in tmp_path.iterdir()} == {"absent", "report.md"}
 

@@ -257,7 +257,8 @@ def test_every_private_name_in_the_source_is_listed_here():
     listed = set(re.findall(r"\w+", str([IN_MODULES, OPTIONAL, NEEDED])))
     foreign = {name for name in used - own if re.match("_[^_]", name)}
     # A named tuple's are public, and test_twins.py saves and loads without `_metadata`.
-    # test_pyg_fusion.py covers the last three.
+    # test_pyg_fusion.py covers the next three. Without the last two, `use_kernel` does not reach
+    # a checkpoint's second run on a GPU.
     assert foreign - listed == {
         "_make",
         "_replace",
@@ -266,6 +267,8 @@ def test_every_private_name_in_the_source_is_listed_here():
         "_make_wrapper_subclass",
         "_set_storage_data_ptr_access_error_msg",
         "_cdata",
+        "_is_key_in_tls",
+        "_get_obj_in_tls",
     }
 
 

@@ -1,20 +1,27 @@
 """What a step would ask of a GPU, seen by running the GPU's route on the CPU."""
 
 import contextlib
+import contextvars
 import copy
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import xxhash
-from adapters import close
+from adapters import Adapter, close
 from test_device import E, N, adapters, agree, build, call, cases, drawn, step
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import gcn_ext
-from gcn_ext import Graph
+from gcn_ext import Graph, measure
+from gcn_ext.graph.shard import Plan, Shard
+from gcn_ext.kernels.sparse import csr
+from gcn_ext.kernels.sparse.backend import Positions
+from gcn_ext.runtime.autocast import autocast_dtype
+from gcn_ext.runtime.mode import find_mode
 
 # Their result is a Python value, or has a size that depends on the data. The last is
 # `torch.tensor`, whose copy to a GPU waits too.
@@ -22,10 +29,11 @@ WAITS = {"_local_scalar_dense", "equal", "allclose", "nonzero", "masked_select",
 WAITS |= {"_unique", "_unique2", "unique_dim", "unique_consecutive", "_coalesce", "_to_sparse"}
 WAITS |= {"_to_sparse_csr", "_to_sparse_csc", "lift_fresh"}
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm"}
+MODELS = "GCN", "ChebNet", "ChebNetII", "GraphClassifier"
 SUMS = {"index_add", "scatter_add", "sparse_sampled_addmm"}
 
-each_adapter = adapters("cpu", "framework")
-each_fixed_layer = cases("cpu", "framework", without=["GraphClassifier"])
+each_adapter = adapters("cpu", "gpu")
+each_fixed_layer = cases("cpu", "gpu", without=["GraphClassifier"])
 
 
 class Tally(TorchDispatchMode):
@@ -101,8 +109,11 @@ def capture(function, *args, **kwargs):
 
 
 @pytest.fixture(autouse=True)
-def gpu_route():
-    with gcn_ext.use_kernel("framework"):
+def gpu_route(request, monkeypatch):
+    """Outside `TestSmallGraphs`, the threshold is moved so that every graph counts as large."""
+    if request.cls is None:
+        monkeypatch.setattr("gcn_ext.runtime.mode.GPU_FUSES_FROM", 0)
+    with gcn_ext.use_kernel("gpu"):
         yield
 
 
@@ -296,7 +307,7 @@ def test_the_route_of_mps_asks_for_nothing_that_mps_refuses(variant):
 
 
 # GCNII's weight must meet a sum, which may lie outside float16's range. The others have no weight.
-@cases("cpu", "framework", ["GCN2Conv", "ChebIIConv", "APPNP", "APPNPConv", "LGConv"])
+@cases("cpu", "gpu", ["GCN2Conv", "ChebIIConv", "APPNP", "APPNPConv", "LGConv"])
 def test_float16_autocast_multiplies_in_float16_and_sums_in_float32(adapter, name):
     (layer, x), graph = build(adapter, name), Graph(*drawn())
     wanted = call(adapter, layer, x, graph)
@@ -340,13 +351,6 @@ def test_dgls_kernels_get_float32_under_autocast(monkeypatch):
     assert weight.grad.dtype == torch.float32
 
 
-@pytest.fixture
-def deterministic():
-    torch.use_deterministic_algorithms(True)
-    yield
-    torch.use_deterministic_algorithms(False)
-
-
 @each_adapter
 @pytest.mark.parametrize("held", [False, True])
 def test_a_gpu_goes_per_edge_in_deterministic_mode(request, adapter, held):
@@ -359,7 +363,8 @@ def test_a_gpu_goes_per_edge_in_deterministic_mode(request, adapter, held):
         request.getfixturevalue("deterministic")
         assert not tally(step, *call).fused
         agree(step(*call), wanted)
-    assert tally(step, *call).fused
+    with gcn_ext.use_kernel("framework"):
+        assert tally(step, *call).fused
 
 
 def test_an_operator_goes_per_edge_there_too(deterministic):
@@ -367,3 +372,139 @@ def test_an_operator_goes_per_edge_there_too(deterministic):
     for kernel in "gpu", "auto":
         with gcn_ext.use_kernel(kernel):
             assert tally(lambda: (M @ x).sum().backward()).fused == (kernel == "auto")
+
+
+@each_adapter
+def test_what_was_summed_in_any_order_is_not_reused_in_deterministic_mode(request, adapter):
+    (layer, x), graph = build(adapter, "ChebConv"), Graph(*drawn())
+    step(adapter, layer, x, graph)
+    request.getfixturevalue("deterministic")
+    first, second = (
+        [name for name, _ in tally(step, adapter, layer, x, graph).operators] for _ in "ab"
+    )
+    assert "pow" in first
+    assert "pow" not in second
+
+
+@each_adapter
+def test_weights_per_sample_on_a_held_graph_are_captured_fused(adapter):
+    (layer, _), (edges, weight) = build(adapter, "ChebConv"), drawn()
+    graph = Graph(edges, torch.stack([weight, weight.flip(0)]), num_nodes=N)
+    x = torch.randn((2, N, 4) if adapter.name == "pyg" else (N, 2, 4), requires_grad=True)
+    wanted = step(adapter, layer, x, graph)
+    captured, results = capture(step, adapter, layer, x, graph)
+    assert captured.fused
+    agree(results, wanted)
+
+
+@pytest.mark.dgl
+def test_dgls_kernel_gets_no_weights_on_an_unweighted_graph():
+    import dgl
+
+    adapter = Adapter("dgl")
+    (layer, x), (edges, weight) = build(adapter, "GraphConv"), drawn()
+    for given, operation in (None, "copy_lhs"), (weight, "mul"):
+        with mock.patch.object(dgl.ops, "gspmm", wraps=dgl.ops.gspmm) as gspmm:
+            step(adapter, layer, x, adapter.graph(edges, N), given)
+        assert [made.args[1] for made in gspmm.call_args_list] == [operation] * 2
+
+
+@pytest.mark.pyg
+def test_a_product_takes_one_buffer_and_a_layout_under_34_bytes_per_entry():
+    ids, x = torch.randint(2000, (2, 100_000)), torch.randn(2000, 256)
+    positions = Positions(*ids.int(), (2000, 2000), 2000, False)
+    assert measure.peak_bytes(lambda: csr.CsrLayout(positions), x.device) < 34 * 102_000
+    layer, graph = gcn_ext.pyg.LGConv(), Graph(ids)
+    layer(x, graph)
+    assert measure.peak_bytes(lambda: layer(x, graph), x.device) < 1.5 * x.nbytes
+
+
+@pytest.mark.pyg
+def test_a_sampled_graphs_degrees_and_large_dense_products_are_chosen_as_on_a_gpu():
+    layer, edges = gcn_ext.pyg.GCNConv(512, 512, variant="sym"), drawn()[0]
+    x, degree = torch.randn(1024, 512), torch.full((1024,), 100.0)
+    with mock.patch("gcn_ext.kernels.dense.large.linear", side_effect=AssertionError):
+        assert tally(layer, x, edges, degree=degree).waits == ["_local_scalar_dense"] * 2
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch does not pass the context on")
+def test_the_thread_of_a_gpus_backward_pass_sees_the_choice_of_kernel():
+    x, found = torch.ones(1, requires_grad=True), []
+    ask = lambda: find_mode(torch.device("meta")).forced  # noqa: E731
+    x.register_hook(lambda _: found.append(contextvars.Context().run(ask)))
+    with gcn_ext.use_kernel("framework"):
+        x.sum().backward()
+    x.sum().backward()
+    assert found == [True, False]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.4", reason="older torch does not ask by device")
+def test_a_torch_without_autocast_on_mps_is_not_asked_if_it_is_on():
+    on_mps = SimpleNamespace(is_cpu=False, is_meta=False, device=torch.device("mps"))
+    with mock.patch.object(torch.amp, "is_autocast_available", return_value=False):
+        with mock.patch.object(torch, "is_autocast_enabled", side_effect=RuntimeError):
+            assert autocast_dtype(on_mps) is None
+
+
+class TestSmallGraphs:
+    @cases("cpu", "gpu", [*MODELS, "ChebIIConv", "TemporalChebConv"])
+    @pytest.mark.parametrize("weights", [None, "constant", "learnable"])
+    def test_one_that_is_not_held_is_not_sorted_and_waits_no_more(self, adapter, name, weights):
+        ours, theirs = counts(adapter, name, weights), counts(adapter, name, weights, builtin=True)
+        for found, builtin in zip(ours, theirs):
+            assert len(found.waits) <= len(builtin.waits)
+            assert "sort" not in [operator for operator, _ in found.operators]
+            assert not found.fused
+
+    @each_adapter
+    def test_without_normalisation_nothing_waits(self, adapter):
+        options = {"norm": "none", "allow_zero_in_degree": True}
+        name, options = (
+            ("GraphConv", options) if adapter.name == "dgl" else ("GCNConv", {"normalize": False})
+        )
+        (layer, x), (edges, weight) = build(adapter, name, **options), drawn()
+        assert not tally(step, adapter, layer, x, adapter.graph(edges, N), weight).waits
+
+    @pytest.mark.pyg
+    def test_a_bad_id_is_our_error_if_a_wait_is_free_and_otherwise_torchs(self):
+        x, edges = torch.randn(3, 2), torch.tensor([[0, 1], [1, -1]])
+        with pytest.raises(IndexError, match="refers to node -1"):
+            gcn_ext.pyg.GCNConv(2, 2)(x, edges)
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            gcn_ext.pyg.GCNConv(2, 2, normalize=False)(x, edges)
+
+    @pytest.mark.dgl
+    @pytest.mark.parametrize("name", ["GraphConv", "SGConv", "TAGConv", "GCN2Conv", "APPNPConv"])
+    def test_weights_are_checked_where_dgl_waits_too(self, name):
+        adapter = Adapter("dgl")
+        (layer, x), (edges, weight) = build(adapter, name), drawn()
+        with pytest.raises(ValueError, match="edge_weight"):
+            call(adapter, layer, x, adapter.graph(edges, N), weight * torch.nan)
+
+    @pytest.mark.dgl
+    def test_nodes_without_in_edges_are_still_refused(self):
+        adapter = Adapter("dgl")
+        graph = adapter.graph(torch.tensor([[0], [1]]), 2)
+        with pytest.raises(ValueError, match="without in-edges"):
+            gcn_ext.dgl.GraphConv(2, 2, norm="none")(graph, torch.randn(2, 2))
+
+    @each_adapter
+    def test_a_held_one_is_fused_but_holding_it_does_not_change_other_calls(self, adapter):
+        (layer, x), edges = build(adapter, "ChebConv"), drawn()[0]
+        own = adapter.graph(edges, N)
+        held = Graph(edges, num_nodes=N) if adapter.name == "pyg" else Graph.from_dgl(own)
+        assert tally(step, adapter, layer, x, held).fused
+        assert not tally(step, adapter, layer, x, own).fused
+
+
+@pytest.mark.parametrize(
+    ("backends", "device"), [("cpu:gloo,cuda:nccl", "cpu"), ("cuda:nccl", "meta")]
+)
+def test_ranks_agree_on_the_cpu_if_their_group_can(backends, device):
+    ids = torch.zeros(0, dtype=torch.int32, device="meta")
+    shard = Shard(ids, ids, 0, Plan(ids, [0], [0], None))
+    with mock.patch("torch.distributed.get_backend_config", return_value=backends):
+        with mock.patch("torch.distributed.all_reduce", side_effect=InterruptedError) as reduce:
+            with pytest.raises(InterruptedError):
+                shard.barrier()
+    assert reduce.call_args.args[0].device.type == device

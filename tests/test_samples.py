@@ -304,7 +304,10 @@ def test_weights_per_head_or_feature_equal_the_builtin(route, features, weights,
 @pytest.mark.parametrize(
     ("features", "weights", "learnable"), [(*HEADS[0], True), (*HEADS[1], False)], ids=str
 )
-def test_weights_per_head_or_feature_make_no_messages(features, weights, learnable, device):
+def test_weights_per_head_or_feature_make_no_messages(
+    features, weights, learnable, device, monkeypatch
+):
+    monkeypatch.setattr("gcn_ext.runtime.mode.GPU_FUSES_FROM", 0)
     graph = Adapter("dgl", device).graph(random_graph(1000, 90_000).edge_index, 1000)
     x = torch.randn(1000, *features, device=device, requires_grad=True)
     weight = torch.rand(90_000, *weights, device=device, requires_grad=learnable)

@@ -86,7 +86,7 @@ def _race(framework, layer, step, setting):
     return report.Result(timing.brief_race(makers, setting), notes)
 
 
-def _graph(framework, index, nodes, formats=()):
+def new_graph(framework, index, nodes, formats=()):
     """A new graph, which shares nothing with any other."""
     if framework == "PyG":
         return index.clone()
@@ -94,8 +94,13 @@ def _graph(framework, index, nodes, formats=()):
     return graph.formats(list(formats)) if formats else graph
 
 
-def _call(layer, graph, *xs, **options):
+def call(layer, graph, *xs, **options):
     return layer(*xs, graph, **options) if torch.is_tensor(graph) else layer(graph, *xs, **options)
+
+
+def build(framework, name, *widths):
+    kind = (KINDS | FUSED)[name]
+    return kind.pyg(pyg, *widths) if framework == "PyG" else kind.dgl(dgl.nn, *widths)
 
 
 def single(case, setting):
@@ -115,16 +120,15 @@ def single(case, setting):
     def fresh():
         for turn in itertools.count():  # other contents too, or a layer would know its last graph
             ids = index.roll(turn, 1) if case.kind in FUSED else index
-            yield (_graph(case.framework, ids, n, case.formats),)
+            yield (new_graph(case.framework, ids, n, case.formats),)
 
     def step(layer):
         sources = [] if case.inference else [*learned, *layer.parameters()]
         layer = torch.compile(layer) if case.compiled else layer
-        run = timing.passes(lambda graph: _call(layer, graph, *xs, **options), sources)
+        run = timing.passes(lambda graph: call(layer, graph, *xs, **options), sources)
         return timing.Fed(run, fresh()) if case.fresh else partial(run, *next(fresh()))
 
-    layer = kind.pyg(pyg, *case.widths) if in_pyg else kind.dgl(dgl.nn, *case.widths)
-    return _race(case.framework, layer, step, setting)
+    return _race(case.framework, build(case.framework, case.kind, *case.widths), step, setting)
 
 
 def in_turn(framework, setting):
@@ -133,11 +137,11 @@ def in_turn(framework, setting):
 
     def step(layer):
         kept = [
-            (_graph(framework, setting.put(g.edge_index), g.num_nodes), setting.put(g.x))
+            (new_graph(framework, setting.put(g.edge_index), g.num_nodes), setting.put(g.x))
             for g in found
         ]
         visit = timing.passes(
-            lambda graph, x: _call(layer, graph, x).sum(0), list(layer.parameters())
+            lambda graph, x: call(layer, graph, x).sum(0), list(layer.parameters())
         )
         return lambda: torch.stack([visit(*pair) for pair in kept])
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from gcn_ext.kernels.sparse import csr
 from gcn_ext.kernels.sparse.backend import Backend, Positions
 from gcn_ext.runtime.autocast import full_precision
+from gcn_ext.runtime.mode import Mode
 
 # DGL's documented constructors check the ids again, and wait for a GPU several times to do so.
 _from_coo = getattr(getattr(dgl, "heterograph_index", None), "create_unitgraph_from_coo", None)
@@ -27,7 +28,9 @@ class GraphLayout:
         self.graph.create_formats_()  # now, since threads would race to build them on first use
         self.hidden_bytes = 16 * len(src)  # for the cache, which cannot see into DGL's arrays
 
-    def load(self, values: Tensor) -> tuple["GraphLayout", Tensor]:
+    def load(self, values: Tensor | None) -> tuple["GraphLayout", Tensor | None]:
+        if values is None:
+            return self, None
         return self, (values.unsqueeze(-1) if values.ndim > 1 else values).contiguous()
 
     def sddmm(self, left: Tensor, right: Tensor) -> Tensor:
@@ -36,17 +39,18 @@ class GraphLayout:
 
 
 @full_precision
-def _multiply(x: Tensor, matrix: tuple[GraphLayout, Tensor]) -> Tensor:
-    return dgl.ops.gspmm(matrix[0].graph, "mul", "sum", x, matrix[1])
+def _multiply(x: Tensor, matrix: tuple[GraphLayout, Tensor | None]) -> Tensor:
+    layout, values = matrix
+    return dgl.ops.gspmm(layout.graph, "copy_lhs" if values is None else "mul", "sum", x, values)
 
 
-_BACKEND = Backend(GraphLayout, _multiply, broadcasts=True)
+# On a GPU, "mul" gathers the values again at each call, into memory that it allocates afresh.
+_BACKEND = Backend(GraphLayout, _multiply, broadcasts=True, skips_ones=True)
 
 
-def backend(device: torch.device) -> Backend:
+def backend(device: torch.device, mode: Mode) -> Backend:
     """DGL's kernels, unless torch is on a side stream, which DGL 1.1 does not follow."""
-    if device.type == "cuda" and torch.cuda.current_stream(device) != torch.cuda.default_stream(
-        device
-    ):
-        return csr.BACKEND
-    return _BACKEND
+    if device.type != "cuda":
+        return _BACKEND
+    is_default = torch.cuda.current_stream(device) == torch.cuda.default_stream(device)
+    return _BACKEND if is_default else csr.BACKEND

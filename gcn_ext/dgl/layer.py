@@ -7,6 +7,7 @@ from torch import Tensor
 from gcn_ext import checks
 from gcn_ext.core.protocols import Bias, Weight
 from gcn_ext.dgl import kernel
+from gcn_ext.graph.dgl_graphs import DGLGraph
 from gcn_ext.graph.graph import Graph
 from gcn_ext.nn.layer import Activation, Layer
 from gcn_ext.nn.modules import plain_linear
@@ -44,9 +45,12 @@ class DGLLayer(Layer):
         checks.fits("feat", x, found[0], found[0].shape[1] // terms)
         return found
 
+    def _count_edges(self, given: DGLGraph) -> int | None:
+        return given.num_edges() if isinstance(given, dgl.DGLGraph) else None
+
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:
         may_refuse = not self._allow_zero_in_degree and self.variant is None
-        if may_refuse and mode.caches and _has_zero_in_degree(graph):
+        if may_refuse and mode.eager and not mode.captured and _has_zero_in_degree(graph):
             raise ArgumentError(
                 "`graph` has nodes without in-edges, whose output would be the bias alone. "
                 "Construct the layer with `variant='sym'` or `allow_zero_in_degree=True`. For a "

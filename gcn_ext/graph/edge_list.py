@@ -57,22 +57,28 @@ class EdgeList(Edges):
     def at_src(self, values: Tensor) -> Tensor:
         return gather(values, self.src)
 
-    def is_loop(self, weight: Tensor, last: bool = False) -> Tensor:
-        """Which edges are self-loops, or each node's `last` one, in a shape that fits `weight`."""
+    def _is_loop(self, last: bool) -> Tensor:
+        """Which edges are self-loops, or each node's `last` one."""
         found = self.src == self.dst
         if last:
             places = torch.arange(self.size, dtype=self.dst.dtype, device=self.device)
             places = torch.where(found, places, -1)
             found = found & (places == self.at_dst(self.max_over_in_edges(places)))
-        return column(found, weight)
+        return found
 
     def zero_loops(self, weight: Tensor) -> Tensor:
-        return torch.where(self.is_loop(weight), 0, weight)
+        return weight.masked_fill(column(self._is_loop(last=False), weight), 0)
 
     def loop_weights(self, weight: Tensor, last: bool) -> tuple[Tensor, Tensor]:
-        is_loop = self.is_loop(weight, last)
-        total = self.sum_over("in", torch.where(is_loop, weight, 0))
-        return total, (self.sum_over("in", is_loop.float()) if self.zeros_are_edges else total) != 0
+        def find() -> tuple[Tensor, Tensor]:
+            is_loop = self._is_loop(last)
+            return is_loop, self.sum_over("in", is_loop.float()) != 0
+
+        # Learnable weights are normalised at every call, but their loops stay where they are.
+        keeps = self.checked and weight.requires_grad
+        is_loop, has_loop = remember(self.memo, ("loops", last), find) if keeps else find()
+        total = self.sum_over("in", torch.where(column(is_loop, weight), weight, 0))
+        return total, column(has_loop, weight) if self.zeros_are_edges else total != 0
 
     def max_over_in_edges(self, values: Tensor) -> Tensor:
         return scatter_max(values, self.dst, self.num_dst, 0)

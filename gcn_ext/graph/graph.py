@@ -60,7 +60,7 @@ class Graph(HasEdges):
     # call, such as one with learnable weights, or one in a trace.
     matrices: Memo | None
     memo: Memo  # whatever else has been worked out from this graph
-    held = False  # whether `find_held` finds it
+    held = False  # whether it is a user's, and so is likely to come again
     batch_size: int | None = None  # DGL tells it, even where the last graphs of a batch are empty
     followed: Followed | None = None
     _original: "Graph | None" = None  # a user's graph is a copy of the cache's, and keeps it alive
@@ -324,8 +324,10 @@ class Graph(HasEdges):
             return Graph.of(viewed, weight, self.batch, self.signed, self.origin, lasts and keeps)
 
         if keeps := mode.caches:
-            return remember(self.memo, (kind, reverse), make)
-        return (mode.eager and self.memo.get((kind, reverse))) or make()
+            found = remember(self.memo, (kind, reverse), make)
+        else:
+            found = (mode.eager and self.memo.get((kind, reverse))) or make()
+        return found.held_copy(None) if self.held else found
 
     def listed(self, mode: Mode) -> "Graph":
         """This graph, with its edges as a list."""
@@ -343,11 +345,11 @@ class Graph(HasEdges):
         self.edges, self.weight, self.batch = graph.edges, graph.weight, graph.batch
         self.signed, self.origin, self.followed = graph.signed, graph.origin, followed
         self.matrices, self.memo, self._original = graph.matrices, graph.memo, graph
-        if graph.matrices is not None and not graph.held:
+        self.held = graph.matrices is not None
+        if self.held and "held" not in graph.memo:
             tensors, edges = (*graph.edges.tensors, graph.weight, graph.batch), graph.edges
             _held[_addresses(tensors), edges.kind, edges.num_src, edges.num_dst] = graph
-            graph.held = True
-        self.held = graph.held
+            graph.memo["held"] = True
         return self
 
     # What layers and operators ask of a graph.
@@ -383,7 +385,8 @@ def find_held(
     tensors: tuple[Tensor | None, ...], kind: Kind, sizes: tuple[int, int]
 ) -> Graph | None:
     """The graph that a user holds, if these are its sources, destinations, weights and batch."""
-    return _held.get((_addresses(tensors), kind, *sizes))
+    found = _held.get((_addresses(tensors), kind, *sizes))
+    return None if found is None else found.held_copy(None)
 
 
 def _addresses(tensors: tuple[Tensor | None, ...]) -> Hashable:

@@ -82,11 +82,13 @@ class Shard(EdgeList):
         """
         described = repr([_outline(part) for part in intent])
         code = zlib.crc32(described.encode())  # `hash` differs between processes
-        flags = self.plan.rows.new_tensor([error is not None, code, -code, flag])
+        # On the CPU, the ranks agree without waiting for the work that is queued on their GPUs.
+        device = "cpu" if "cpu:" in dist.get_backend_config(self.plan.group) else self.device
+        flags = torch.tensor([error is not None, code, -code, flag], device=device)
         dist.all_reduce(flags, dist.ReduceOp.MAX, self.plan.group)
         failed, highest, negated_lowest, any_flag = flags.tolist()
         if failed:
-            found = all_gather(error, self.plan.group)
+            found = all_gather(error, self.plan.group, self.plan.rows)
             if error is None:
                 raise_first_error(found)
         elif highest != -negated_lowest:
@@ -122,13 +124,17 @@ def _outline(value: object) -> object:
     return samples, value.requires_grad and is_recording()
 
 
-def all_gather(value: object, group: Group) -> list[object]:
-    """Each rank's `value`. An error is sent as its message, since it may not pickle."""
+def all_gather(value: object, group: Group, beside: object) -> list[object]:
+    """Each rank's `value`. An error is sent as its message, since it may not pickle.
+
+    NCCL sends it through the current GPU, so that is set to the one of the tensor `beside`.
+    """
     if isinstance(value, Exception):
         kind = next(kind for kind in (*BAD_INPUT, RuntimeError) if isinstance(value, kind))
         value = kind(str(value))
     found: list[object] = [None] * dist.get_world_size(group)
-    dist.all_gather_object(found, value, group)
+    with torch.cuda.device_of(beside) if isinstance(beside, Tensor) else contextlib.nullcontext():
+        dist.all_gather_object(found, value, group)
     return found
 
 

@@ -13,6 +13,7 @@ from gcn_ext.graph.graph import Graph
 from gcn_ext.nn import twins
 from gcn_ext.nn.drop_in import DropIn
 from gcn_ext.operator.variants import variant_rule
+from gcn_ext.runtime.mode import Mode
 
 Activation = Callable[[Tensor], Tensor] | None
 Initializer = Callable[[Tensor], object] | None
@@ -76,6 +77,22 @@ class Layer(torch.nn.Module):
         if variant not in self._variants:  # it may have been assigned since the constructor
             self._check_variant(variant)
         return variant_rule(str(variant), graph, degree)
+
+    def _builtin_waits(self) -> bool:
+        """Whether its built-in waits for a GPU at each call, so that our checks may too."""
+        return True
+
+    def _count_edges(self, given: object) -> int | None:
+        """The size of the framework's own graph, if that is what the caller has `given`."""
+        raise NotImplementedError
+
+    def _mode_on_gpu(self, mode: Mode, given: object, x: Tensor) -> Mode:
+        """On a small graph, a wait that the built-in lacks would cost more than caching saves."""
+        if not mode.caches or self.variant is not None or self._builtin_waits():
+            return mode
+        edges, width = self._count_edges(given), x.numel() // max(x.shape[-2], 1)
+        is_small = edges is not None and mode.is_small_for_gpu(edges, width)
+        return mode.unchecked() if is_small else mode
 
     def _variant_repr(self) -> str:
         return "" if self.variant is None else f", variant={self.variant!r}"

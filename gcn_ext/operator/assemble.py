@@ -37,7 +37,9 @@ def prepare(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Mat
     has_tensors = recipe.degree is not None or (
         recipe.lambda_max is not None and isinstance(recipe.lambda_max, Tensor)
     )
-    key = (_by_content(graph, recipe) if has_tensors else recipe), dtype
+    # A GPU sums degrees in any order, so those from before deterministic mode will not do in it.
+    is_ordered = mode.gpu and torch.are_deterministic_algorithms_enabled()
+    key = (_by_content(graph, recipe, mode) if has_tensors else recipe), dtype, is_ordered
     matrices = graph.matrices if key[0] is not None else None
     found = None if matrices is None else matrices.get(key)
     if (shard := graph.edges.shard) is not None:  # assembling takes exchanges, so all ranks do it
@@ -63,10 +65,10 @@ def prepare(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Mat
     return matrix
 
 
-def _by_content(graph: Graph, recipe: Recipe) -> Hashable | None:
+def _by_content(graph: Graph, recipe: Recipe, mode: Mode) -> Hashable | None:
     """A key for a recipe that holds tensors, or None if its matrix cannot be kept."""
     tensors = [part for part in recipe if isinstance(part, Tensor)]
-    if graph.edges.shard is not None or not all(is_constant(t) and t.is_cpu for t in tensors):
+    if mode.gpu or graph.edges.shard is not None or not all(map(is_constant, tensors)):
         return None
     return tuple(
         (t.dtype, t.shape, cache.digest(t)) if isinstance(t, Tensor) else t for t in recipe

@@ -34,7 +34,7 @@ class BoundOperator:
         recipe: How its matrix is made.
         dtype: That of the features. The matrix has at least float32.
         mode: The call's mode.
-        framework: Gives the backend of a layer's framework for a device.
+        framework: Gives the backend of a layer's framework.
         matrix: The matrix, if the caller has it already.
     """
 
@@ -48,7 +48,7 @@ class BoundOperator:
         recipe: Recipe,
         dtype: torch.dtype,
         mode: Mode,
-        framework: Callable[[torch.device], Backend] | None = None,
+        framework: Callable[[torch.device, Mode], Backend] | None = None,
         matrix: Matrix | None = None,
     ) -> None:
         self.graph, self.recipe, self.mode, self.framework = graph, recipe, mode, framework
@@ -102,8 +102,7 @@ class BoundOperator:
 
     def with_dropout(self, dropout: Callable[[Tensor], Tensor]) -> "BoundOperator":
         matrix, mode = self.prepared().listed(self.mode), self.mode
-        draw = edge_dropout.draw_as_builtin(matrix, dropout, mode)
-        left = edge_dropout.apply(draw, matrix, None, self.recipe.rule, mode)
+        left = edge_dropout.apply_as_builtin(dropout, matrix, self.recipe.rule, mode)
         return self.replace(left, self.transposed, mode)
 
     def weight_first(
@@ -157,4 +156,4 @@ def linear(x: Tensor, weight: Weight, bias: Bias, mode: Mode) -> Tensor:
         if (graph := features.for_product(x, weight, mode)) is not None:
             X = BoundOperator(graph, Recipe(UNNORMALISED), x.dtype, mode)
             return X.step(dense.transposed(weight), 1.0, (1.0, bias))
-    return dense.linear(x, weight, bias)
+    return dense.linear(x, weight, bias, mode.gpu)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gcn_ext.core.conventions import Convention
 from gcn_ext.core.normalise import Factors
-from gcn_ext.core.scatter import axis, column, scatter_sum
+from gcn_ext.core.scatter import axis, column, concatenate, gather, scatter_sum
 from gcn_ext.graph.graph import Graph
 from gcn_ext.kernels.random import draw_mask
 from gcn_ext.operator.matrix import Matrix
@@ -16,11 +16,11 @@ from gcn_ext.runtime.mode import Mode
 
 
 class Draw(NamedTuple):
-    """A factor for each edge and for each added loop, times `scale`. It is 0 if that is dropped."""
+    """Which edges and which added loops are kept, and by how much those are scaled."""
 
     edges: Tensor
     loops: Tensor
-    scale: float = 1.0
+    scale: float
 
 
 def draw(graph: Graph, p: float, earlier: Draw | None, mode: Mode) -> Draw:
@@ -37,39 +37,41 @@ def draw(graph: Graph, p: float, earlier: Draw | None, mode: Mode) -> Draw:
     return Draw(on_edges & earlier.edges, on_loops & earlier.loops, scale * earlier.scale)
 
 
-def draw_as_builtin(matrix: Matrix, dropout: Callable[[Tensor], Tensor], mode: Mode) -> Draw:
-    """What `dropout` draws for a list in PyG's order, so that one seed drops the same entries.
-
-    That order is the edges between two nodes, and then one loop for each node.
-    """
-    edges, places = matrix.edges.as_list(), None
-    if matrix.has_diagonal and edges.has_loops and mode.readable:
-        places = edges.without_loops()[1]
-    sizes = [edges.size if places is None else len(places), edges.num_dst * matrix.has_diagonal]
-    shape = (*matrix.sample_shape[:-2], sum(sizes), *matrix.sample_shape[-1:])
-    drawn = dropout(torch.ones(shape, dtype=matrix.dtype, device=edges.device))
-    on_edges, on_loops = drawn.split(sizes, axis(drawn))
-    return Draw(on_edges if places is None else scatter_sum(on_edges, places, edges.size), on_loops)
-
-
-def apply(kept: Draw, matrix: Matrix, graph: Graph | None, rule: Convention, mode: Mode) -> Matrix:
-    """What is left of `matrix`. It has the same edges, so that their sorted order serves it too.
-
-    The own loops of its `graph` follow their edges' draws. With None, they follow their node's.
-    """
+def apply(kept: Draw, matrix: Matrix, graph: Graph, rule: Convention, mode: Mode) -> Matrix:
+    """What is left of `matrix`. It has the same edges, so that their sorted order serves it too."""
     edges, dtype, diagonal = matrix.edges, matrix.dtype, matrix.factors.diagonal
-    keeps_values = matrix.reused and mode.caches
-    values = matrix.derived(Matrix.edge_values) if keeps_values else matrix.edge_values()
-    on_edges, on_loops = (
-        t.to(dtype) if kept.scale == 1 else t.to(dtype) * kept.scale for t in kept[:2]
-    )
+    factors = kept.edges.to(dtype) * kept.scale
     if diagonal is not None and not rule.laplacian:
-        diagonal = column(matrix.diagonal(), on_edges) * on_loops
-    if diagonal is not None and edges.has_loops and graph is not None:
+        diagonal = column(matrix.diagonal(), factors) * (kept.loops.to(dtype) * kept.scale)
+    if diagonal is not None and edges.has_loops:
         if rule.laplacian:  # whose I or D stays
-            change = matrix.loop_shares(graph.weight, rule, on_edges - 1)[0]
-            diagonal = column(matrix.diagonal(), on_edges) + change
+            change = matrix.loop_shares(graph.weight, rule, factors - 1)[0]
+            diagonal = column(matrix.diagonal(), factors) + change
         else:
-            own, has_loop = matrix.loop_shares(graph.weight, rule, on_edges)
+            own, has_loop = matrix.loop_shares(graph.weight, rule, factors)
             diagonal = torch.where(has_loop, own, diagonal)
-    return Matrix(edges, dtype, Factors(values * on_edges, diagonal=diagonal))
+    return Matrix(edges, dtype, Factors(_values(matrix, mode) * factors, diagonal=diagonal))
+
+
+def apply_as_builtin(
+    dropout: Callable[[Tensor], Tensor], matrix: Matrix, rule: Convention, mode: Mode
+) -> Matrix:
+    """As `apply`, but an APPNP's own `dropout` gets the entries of a list, in the built-in's order.
+
+    That is the edges between two nodes, and then one loop for each node. So one seed drops the same
+    entries as in the built-in, and a hook on `dropout` sees the same numbers.
+    """
+    edges, values, diagonal = matrix.edges.as_list(), _values(matrix, mode), matrix.factors.diagonal
+    if not matrix.has_diagonal or rule.laplacian:
+        return Matrix(edges, matrix.dtype, Factors(dropout(values), diagonal=diagonal))
+    places = edges.without_loops()[1] if edges.has_loops and mode.readable else None
+    others = values if places is None else gather(values, places)
+    left = dropout(concatenate(others, matrix.diagonal()))
+    values, diagonal = left.split([others.size(axis(others)), edges.num_dst], axis(left))
+    values = values if places is None else scatter_sum(values, places, edges.size)
+    return Matrix(edges, matrix.dtype, Factors(values, diagonal=diagonal))
+
+
+def _values(matrix: Matrix, mode: Mode) -> Tensor:
+    keeps = matrix.reused and mode.caches
+    return matrix.derived(Matrix.edge_values) if keeps else matrix.edge_values()

@@ -40,6 +40,8 @@ def _load(matrix: Matrix, transposed: bool, backend: Backend) -> object:
             (src, dst, values, edges.num_src) if transposed else (dst, src, values, edges.num_dst)
         )
         loaded = len(values) > 0 and cpu.load_arrays(*ends)
+    elif backend.skips_ones and all(part is None for part in matrix.factors):
+        loaded = edges.size > 0 and _layout(matrix, transposed, backend).load(None)
     else:
         entries = matrix.derived(Matrix.entries).detach()
         loaded = len(entries) > 0 and _layout(matrix, transposed, backend).load(entries)
@@ -51,7 +53,12 @@ def _load(matrix: Matrix, transposed: bool, backend: Backend) -> object:
 
 
 def is_loaded(matrix: Matrix, transposed: bool, backend: Backend) -> bool:
-    return (backend.layout, transposed) in matrix.memo
+    """Whether the backend has this matrix, or all those that were derived to stand for it."""
+    if (backend.layout, transposed) in matrix.memo:
+        return True
+    derived = [m for kept in matrix.memo.values() for m in (kept if type(kept) is list else [kept])]
+    parts = [part for part in derived if isinstance(part, Matrix)]
+    return bool(parts) and all(is_loaded(part, transposed, backend) for part in parts)
 
 
 def _positions(matrix: Matrix, transposed: bool) -> Positions:

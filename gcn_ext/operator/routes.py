@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gcn_ext.core.scatter import column
+from gcn_ext.graph.edges import Edges
 from gcn_ext.kernels.sparse import cpu, csr
 from gcn_ext.kernels.sparse.backend import Backend
 from gcn_ext.operator import batched, custom_ops, dense, product
@@ -36,20 +37,22 @@ def choose_route(M: "BoundOperator", x: Tensor) -> Route:
     edges, values = matrix.edges, None if matrix.reused else matrix.factors.values
     if mode.compiled and custom_ops.takes_values(matrix, mode):
         return compiled_values
-    if mode.kernel == "per_edge" or not edges.checked or type(x) not in PLAIN_TENSORS:
+    if type(x) not in PLAIN_TENSORS or (values is not None and type(values) not in PLAIN_TENSORS):
         return plain
-    if values is not None and type(values) not in PLAIN_TENSORS:
-        return plain
-    if mode.captured and not _is_loaded(M, x):
+    if not edges.checked or (mode.captured and not _is_loaded(M, x)):
         return plain
     if not edges.is_list:
-        return dense_matrix if matrix.reused else plain
+        return dense_matrix if matrix.reused and mode.kernel != "per_edge" else plain
+    if mode.kernel == "per_edge" or (mode.gpu and _is_small_for_gpu(M, x)):
+        return per_entry if matrix.reused and mode.caches else plain
 
     per_feature = values is not None and edges.is_per_feature(values)
     is_crowded = edges.size > _DENSE_FROM * edges.num_src * edges.num_dst
     if mode.kernel == "cpu" and is_crowded and not per_feature:
         return dense_list
     if values is not None and (per_feature or x.numel() < 2 * values.numel()):
+        return fused_values
+    if mode.gpu and matrix.factors.values is None and choose_backend(M).skips_ones:
         return fused_values
     return fused
 
@@ -61,14 +64,20 @@ def choose_backend(M: "BoundOperator") -> Backend:
     # Only DGL takes weights per feature, and it has the best kernel for them.
     if M.mode.kernel == "cpu" and (M.graph.weight is None or not M.graph.per_feature):
         return cpu.BACKEND
-    return M.framework(M.graph.edges.device)
+    return M.framework(M.graph.edges.device, M.mode)
+
+
+def _is_small_for_gpu(M: "BoundOperator", x: Tensor) -> bool:
+    """A `Graph` that is held is sorted once, and that pays at any size."""
+    width = x.numel() // max(x.shape[-2], 1)
+    return not M.graph.held and M.mode.is_small_for_gpu(M.graph.edges.size, width)
 
 
 def _is_loaded(M: "BoundOperator", x: Tensor) -> bool:
     """Whether nothing is left to prepare. What is prepared under capture is not yet computed."""
     both = x.requires_grad and torch.is_grad_enabled()
-    sides = [False, True] if both else [M.transposed]
-    return all(product.is_loaded(M.prepared(), side, choose_backend(M)) for side in sides)
+    matrix, sides = M.prepared(), [False, True] if both else [M.transposed]
+    return matrix.reused and all(product.is_loaded(matrix, s, choose_backend(M)) for s in sides)
 
 
 def fused(M: "BoundOperator", x: Tensor) -> Tensor:
@@ -79,7 +88,7 @@ def fused(M: "BoundOperator", x: Tensor) -> Tensor:
 
 
 def fused_values(M: "BoundOperator", x: Tensor) -> Tensor:
-    """For a matrix that is used once, where scaling `x` costs less than scaling each edge."""
+    """The edges' own values, where scaling `x` costs less than scaling each edge."""
     values, backend = M.prepared().derived(_values_alone), choose_backend(M)
     return _with_factors(M, x, lambda h: batched.multiply(h, values, M.transposed, backend))
 
@@ -96,12 +105,25 @@ def plain(M: "BoundOperator", x: Tensor) -> Tensor:
     return _with_factors(M, x, lambda h: edges.multiply(values, h, M.transposed))
 
 
+def per_entry(M: "BoundOperator", x: Tensor) -> Tensor:
+    """As `plain`, but in fewer operations, with the degrees and the loops multiplied in once."""
+    edges, entries = M.prepared().derived(_as_one_list)
+    return edges.multiply(entries, x, M.transposed)
+
+
 def dense_matrix(M: "BoundOperator", x: Tensor) -> Tensor:
     return dense.multiply_matrix(x, M.prepared(), M.transposed, choose_backend(M))
 
 
 def dense_list(M: "BoundOperator", x: Tensor) -> Tensor:
     return dense.multiply_list(x, M.prepared(), M.transposed, choose_backend(M))
+
+
+def _as_one_list(matrix: Matrix) -> tuple[Edges, Tensor | None]:
+    edges = matrix.edges.as_list()
+    src, dst = edges.ends(matrix.has_diagonal)
+    are_ones = all(part is None for part in matrix.factors)
+    return edges.with_ends(src, dst.long()), None if are_ones else matrix.entries()
 
 
 def _values_alone(matrix: Matrix) -> Matrix:

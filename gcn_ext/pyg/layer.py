@@ -141,16 +141,27 @@ class PyGLayer(Layer, MessagePassing):
         pair: Pair = None,
     ) -> BoundOperator:
         """This layer's M, on the caller's graph over `x`."""
-        mode = find_mode(x.device)
+        if (mode := find_mode(x.device)).gpu:
+            mode = self._mode_on_gpu(mode, given, x)
         one_set = type(given) is not Tensor and self._builtin_needs_one_set()
         graph = read_graph(given, weight, x, mode, self.flow != "source_to_target", pair, one_set)
         if degree is not None:
             degree = checks.vector("degree", degree, x.size(-2), "input node", x.device)
         return self._bind(graph, Recipe(self._rule(graph, degree), degree), x.dtype, mode)
 
+    def _adds_loops(self) -> bool:
+        return getattr(self, "normalize", True) and getattr(self, "add_self_loops", False)
+
     def _builtin_needs_one_set(self) -> bool:
-        adds_loops = getattr(self, "normalize", True) and getattr(self, "add_self_loops", False)
-        return self.variant is None and bool(self._multi_hop or adds_loops)
+        return self.variant is None and bool(self._multi_hop or self._adds_loops())
+
+    def _builtin_waits(self) -> bool:
+        """PyG waits to find a graph's own loops. With `cached` it does not, but we must."""
+        return bool(self._adds_loops() or getattr(self, "cached", False))
+
+    def _count_edges(self, given: object) -> int | None:
+        is_list = isinstance(given, Tensor) and given.layout == torch.strided
+        return given.numel() // 2 if is_list else None  # type: ignore[attr-defined]
 
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:
         if (observed := hooks.observed(self, graph.origin != "edge_index")) is None:
@@ -160,8 +171,9 @@ class PyGLayer(Layer, MessagePassing):
         M = BoundOperator(graph.listed(mode), recipe, dtype, mode)
         return through_propagate(M, self, observed == "matrix")
 
-    def _backend(self, device: torch.device) -> Backend:
-        return csr.backend(self.message_and_aggregate)
+    def _backend(self, device: torch.device, mode: Mode) -> Backend:
+        """Both end in the same kernel, but PyG's `spmm` first fills a second buffer with zeros."""
+        return csr.backend(self.message_and_aggregate) if mode.forced else csr.BACKEND
 
     def __repr__(self) -> str:
         return (super().__repr__()[:-1] + self._variant_repr() + ")").replace("(, ", "(")

@@ -16,6 +16,8 @@ Kernel = Literal["cpu", "framework", "per_edge"]
 # Other subclasses of `Tensor` expect to see each operation, and may lack the ones that kernels use.
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 HAS_CUSTOM_OPS = hasattr(torch.library, "custom_op")  # from torch 2.4
+# Edges times features. It is an estimate, and the benchmark's `threshold` suite times both sides.
+GPU_FUSES_FROM = 2**24
 
 
 class Mode(NamedTuple):
@@ -24,6 +26,7 @@ class Mode(NamedTuple):
     | how torch is running              | eager | readable | caches | also     |
     |-----------------------------------|-------|----------|--------|----------|
     | as usual                          | yes   | yes      | yes    |          |
+    | `unchecked()`                     | yes   |          |        |          |
     | capturing a CUDA graph            | yes   |          |        | captured |
     | forward-mode differentiation      |       | yes      |        |          |
     | `torch.func`, or the meta device  |       |          |        |          |
@@ -40,6 +43,14 @@ class Mode(NamedTuple):
     gpu: bool = False  # choose as on a GPU, where the host waits for each value that it reads
     kernel: Kernel = "per_edge"
     forced: bool = False  # `use_kernel` asks for fused kernels at any size
+
+    def is_small_for_gpu(self, edges: int, width: int) -> bool:
+        """Whether a GPU would spend less on messages of that `width` than its host on sorting."""
+        return self.gpu and not self.forced and edges * width < GPU_FUSES_FROM
+
+    def unchecked(self) -> "Mode":
+        """This mode for a call that reads no value, and so never waits for a GPU."""
+        return self._replace(readable=False, caches=False, kernel="per_edge")
 
     def refuse_recording(self, what: str, fix: str) -> None:
         """Raise in a trace or a CUDA graph, which would keep this call's data as constants."""
@@ -68,6 +79,8 @@ def find_mode(device: torch.device) -> Mode:
         return _USUAL
 
     kind = device.type
+    if kind != "cpu" and chosen == "auto" and (caller := private.context_of_backward()):
+        chosen = caller.get(_chosen_kernel, chosen)  # for a checkpoint's second run
     traced, captured = bool(watched) and private.is_traced(), is_capturing(device)
     has_values = not traced and kind != "meta"
     eager = has_values and not transformed and (not watched or private.KNOWS_DISPATCH_MODES)
@@ -95,6 +108,9 @@ def outside_compiler(function: Callable[..., T]) -> Callable[..., T]:
 @contextmanager
 def use_kernel(name: str) -> Iterator[None]:
     """Choose how the products that this thread asks for inside a `with` block are computed.
+
+    Their backward passes follow. A checkpoint runs its forward pass again, so call `backward` on
+    it inside the block.
 
     Args:
         name: `"auto"` is the tuned kernel on the CPU and the framework's on a GPU.

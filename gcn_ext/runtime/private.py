@@ -7,6 +7,7 @@ is slower, but right in every other state too.
 import operator
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from contextvars import Context
 from typing import Any
 
 import torch
@@ -48,6 +49,8 @@ _SELECTIVE = tuple(
     _find(f"utils.checkpoint._{name}TorchDispatchMode", None) for name in ("Caching", "Cached")
 )
 KNOWS_DISPATCH_MODES = None not in (_dispatch_modes, without_dispatch_modes, *_SELECTIVE)
+_thread_has = _find("_C._is_key_in_tls", lambda _: False)
+_get_from_thread = _find("_C._get_obj_in_tls", None)
 make_wrapper = _find("Tensor._make_wrapper_subclass", None)
 _forbid_access = _find("_C._set_storage_data_ptr_access_error_msg", None)
 # Whether a tensor without values can stand in for one, and later become it. That needs torch 2.3.
@@ -81,6 +84,14 @@ def is_in_selective_checkpoint() -> bool:
         and any(isinstance(mode, _SELECTIVE) for mode in _dispatch_modes())
         and not is_traced()
     )
+
+
+def context_of_backward() -> Context | None:
+    """The context variables of the thread that called the backward pass, if this is in one.
+
+    torch runs a GPU's backward pass on a thread of its own, which does not inherit them.
+    """
+    return _get_from_thread("context") if _get_from_thread and _thread_has("context") else None
 
 
 def count_writes(tensor: torch.Tensor) -> int | None:

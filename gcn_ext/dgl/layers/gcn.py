@@ -75,6 +75,9 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         same_powers = DGL_NORM[self._norm][:2] == VARIANTS[variant][:2]
         return {} if self._norm == "both" or same_powers else {"norm": self._norm}
 
+    def _builtin_waits(self) -> bool:
+        return self._norm != "none"
+
     @entry
     def forward(
         self,
@@ -99,7 +102,8 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         source, feat_dst = feat if isinstance(feat, tuple) and len(feat) == 2 else (feat, feat)
         flat = isinstance(source, Tensor) and source.ndim == 1 and weight is self.weight is None
         x = self._read_features(source[:, None] if flat else source)
-        mode = find_mode(x.device)
+        if (mode := find_mode(x.device)).gpu:
+            mode = self._mode_on_gpu(mode, graph, x)
         found = read_graph(graph, edge_weight, x, mode, feat_dst is not source, per_feature=True)
         weight = self._weight(weight, x)
         per_feature = found.weight if found.weight is not None and found.per_feature else None

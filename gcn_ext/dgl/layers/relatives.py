@@ -34,8 +34,15 @@ class _Relative(Relative, DGLLayer):
 
     def _operator(self, x: Tensor, given: DGLGraph, weight: Tensor | None) -> BoundOperator:
         """This layer's M, on the caller's graph over `x`."""
-        graph = read_graph(given, weight, x, mode := find_mode(x.device))
+        mode = find_mode(x.device)
+        if mode.gpu and weight is None:  # the built-ins wait to check weights
+            mode = self._mode_on_gpu(mode, given, x)
+        graph = read_graph(given, weight, x, mode)
         return self._bind(graph, Recipe(self._rule(graph)), x.dtype, mode)
+
+    def _builtin_waits(self) -> bool:
+        """At most to look for nodes without in-edges, as we do too. `cached` needs the cache."""
+        return getattr(self, "_cached", False)
 
     def extra_repr(self) -> str:
         return self._variant_repr().removeprefix(", ")
@@ -71,6 +78,9 @@ class APPNPConv(_Relative, builtin.APPNPConv):
     """
 
     _drop_in = DropIn(builtin.APPNPConv, _in_and_out_degrees)
+
+    def _builtin_waits(self) -> bool:
+        return True
 
     @entry
     def forward(self, graph: DGLGraph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:

@@ -14,11 +14,11 @@ _LARGE_FROM = 2**25
 _COPY_FROM = 1024  # rows; fewer do not repay a copy of the weight
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gpu: bool) -> Tensor:
     if x.ndim > 2 and not x.is_contiguous():
-        return in_memory_order(x, [], lambda h: linear(h.contiguous(), weight, bias))
+        return in_memory_order(x, [], lambda h: linear(h.contiguous(), weight, bias, gpu))
     work = x.numel() * weight.shape[0]
-    if work < TUNED_FROM or not x.is_cpu or x.itemsize < 4:
+    if work < TUNED_FROM or gpu or x.itemsize < 4:
         return F.linear(x, weight, bias)
     if type(x) in PLAIN_TENSORS and type(weight) in PLAIN_TENSORS:
         is_large = work >= _LARGE_FROM and autocast_dtype(x) is None

@@ -33,7 +33,7 @@ class Layout(Protocol):
 
     def __init__(self, positions: Positions) -> None: ...
 
-    def load(self, values: Tensor) -> object:
+    def load(self, values: Any) -> object:
         """The matrix with one of these values at each position, for `Backend.multiply`."""
 
     def sddmm(self, left: Tensor, right: Tensor) -> Tensor:
@@ -43,9 +43,11 @@ class Layout(Protocol):
 class Backend(NamedTuple):
     """A storage, and the product of dense [N, F] features with a loaded matrix, without gradients.
 
-    One that `broadcasts` also takes values of [E, C, 1] with features of [N, C, F].
+    One that `broadcasts` also takes values of [E, C, 1] with features of [N, C, F]. One that
+    `skips_ones` loads None for values that are all 1, and is faster without values on a GPU.
     """
 
     layout: type[Layout]
     multiply: Callable[[Tensor, Any], Tensor]
     broadcasts: bool = False
+    skips_ones: bool = False

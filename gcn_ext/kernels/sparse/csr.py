@@ -37,17 +37,19 @@ class CsrLayout:
     reorders = False
 
     def __init__(self, positions: Positions) -> None:
-        (rows, columns), (self.height, width) = positions.listed(), positions.shape
-        keys, order = columns.long().add(rows, alpha=width).sort()
-        ranks = keys.diff(prepend=keys[:1]).ne(0).cumsum(0)
-        self.slots = torch.empty_like(ranks).scatter_(0, order, ranks).int()
-        room = min(len(keys), self.height * width)
+        self.height, width = positions.shape
+        keys, order = _flat_places(positions).sort()
+        ranks = keys.diff(prepend=keys[:1]).ne(0).cumsum(0, dtype=torch.int32)
+        self.slots = torch.empty_like(ranks).scatter_(0, order, ranks)
+        del order  # each array is freed as early as it can be
+        room, first_spare = min(len(keys), self.height * width), self.height * width
         self.shape = self.height + -(-room // width), width
-        spare = torch.arange(self.height * width, self.height * width + room, device=keys.device)
-        keys = spare.scatter_(0, ranks, keys)
-        starts = torch.arange(0, (self.shape[0] + 1) * width, width, device=keys.device)
-        self.pointers = torch.searchsorted(keys, starts, out_int32=True)
-        self.columns = (keys % width).int()
+        places = torch.arange(first_spare, first_spare + room, device=keys.device)
+        places[ranks] = keys
+        del keys, ranks
+        starts = torch.arange(0, (self.shape[0] + 1) * width, width, device=places.device)
+        self.pointers = torch.searchsorted(places, starts, out_int32=True)
+        self.columns = places.remainder_(width).int()
 
     def load(self, values: Tensor) -> tuple[Tensor, int]:
         merged = values.new_zeros(len(self.columns)).index_add_(0, self.slots, values)
@@ -56,6 +58,12 @@ class CsrLayout:
     def sddmm(self, left: Tensor, right: Tensor) -> Tensor:
         left = F.pad(left, (0, 0, 0, self.shape[0] - self.height))
         return sddmm(self.pointers, self.columns, left, right).index_select(0, self.slots)
+
+
+def _flat_places(positions: Positions) -> Tensor:
+    """Where each entry would be in the dense matrix, flattened."""
+    rows, columns = positions.listed()
+    return rows.to(torch.int64, copy=True).mul_(positions.shape[1]).add_(columns)
 
 
 def backend(spmm: Callable[[Tensor, Tensor], Tensor]) -> Backend:

@@ -14,7 +14,6 @@ MIN_EDGES = 4096  # it is asked first, so that a tiny graph pays for no other qu
 _MIN_WORK, _MIN_WORK_WITHOUT_GRADIENT, _PER_EDGE, _PER_HEAD = 2_000_000, 3_500_000, 32, 6
 _MIN_WIDTH, _MIN_HEAD_WIDTH = 6, 4
 _MIN_DEGREE, _MIN_DEGREE_WITHOUT_GRADIENT = 1, 2
-_MIN_WORK_ON_GPU = 2**25  # an estimate
 
 
 def reason_not_to_fuse(
@@ -28,7 +27,7 @@ def reason_not_to_fuse(
     if edges < nodes * (_MIN_DEGREE if trains else _MIN_DEGREE_WITHOUT_GRADIENT):
         return "the graph has a low degree"
     if mode.gpu:
-        return SMALL if edges * width < _MIN_WORK_ON_GPU else None
+        return SMALL if mode.is_small_for_gpu(edges, width) else None
     if 4 * edges * width >= LARGE:  # messages of this size come in fresh pages, which are slow
         return None
     work = edges * (width + _PER_EDGE if heads == 1 else width - _PER_HEAD * heads)
