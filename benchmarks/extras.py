@@ -14,6 +14,7 @@ import torch
 import torch_geometric.nn as pyg
 from torch_geometric.data import Data
 from torch_geometric.transforms import LaplacianLambdaMax
+from torch_geometric.utils import to_torch_csr_tensor
 
 import gcn_ext
 from gcn_ext import measure
@@ -66,16 +67,30 @@ def graph_functions(name, edges):
 
 
 def compiled(name, edges):
-    torch.compiler.reset()
+    """Each is raced apart, since PyG's graph break makes torch skip the code that both share."""
     theirs, x = pyg.GCN(64, 64, 3), torch.randn(edges.num_src, 64)
     ours = gcn_ext.convert(copy.deepcopy(theirs))
-    models = {
-        "gcn_ext": ours,
-        "gcn_ext compiled": torch.compile(ours),
-        "PyG compiled": torch.compile(theirs),
-    }
-    steps = {k: lambda m=m: m(x, edges.index).sum().backward() for k, m in models.items()}
-    line(f"GCN 64→64→64→64, {name}", steps)
+    for label, model in ("gcn_ext compiled", ours), ("PyG compiled", theirs):
+        torch.compiler.reset()
+        models = {"gcn_ext": ours, label: torch.compile(model)}
+        steps = {k: lambda m=m: m(x, edges.index).sum().backward() for k, m in models.items()}
+        line(f"GCN 64→64→64→64, {name}", steps)
+
+
+def peak_on_csr(nodes=170_000, edges=2_300_000):
+    """The sizes of OGB's arXiv example, with ReLU alone or with its batch norm and dropout."""
+    adj_t = to_torch_csr_tensor(graphs.skewed(nodes, edges).index, size=nodes)
+    x, y = torch.randn(nodes, 128), torch.randint(40, (nodes,))
+    for options in {}, {"norm": "batch_norm", "dropout": 0.5}:
+        theirs, peaks = pyg.GCN(128, 256, 3, 40, cached=True, **options), []
+        for model in gcn_ext.convert(copy.deepcopy(theirs)), theirs:
+
+            def step(model=model):
+                torch.nn.functional.cross_entropy(model(x, adj_t), y).backward()
+
+            step()
+            peaks.append(f"{measure.peak_bytes(step, CPU) / 1e6:.0f} MB")
+        print(f"| peak of GCN({options}) on CSR | gcn_ext {peaks[0]}, PyG {peaks[1]} |", flush=True)
 
 
 def growth(nodes):
@@ -151,6 +166,7 @@ def main():
     for nodes, width in (9_000, 64), (30_000, 128):
         unseen_sizes(nodes, width)
     large_time_series()
+    peak_on_csr()
     models = [pyg.GCN(64, 64, 10) for _ in range(9)]
     seconds = [measure.once(lambda m=m: gcn_ext.convert(m), CPU) for m in models]
     print(f"| `convert`, ten layers | {statistics.median(seconds) * 1e3:.1f} |")

@@ -131,6 +131,12 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def compiled_as_large(monkeypatch):
+    """The tests' graphs are so tiny that compiled code would otherwise never use our operators."""
+    monkeypatch.setattr("gcn_ext.operator.routes._COMPILED_FROM", 0)
+
+
 @pytest.fixture
 def data():
     if "GCN_EXT_DATA" not in os.environ:

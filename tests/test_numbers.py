@@ -209,8 +209,8 @@ def test_the_means_for_large_inputs(adapter, nodes, width, dtype, onednn):
         return torch.autograd.grad(out.sin().sum(), x, create_graph=True)[0]
 
     with (
-        mock.patch.object(dense, "_LARGE_FROM", 1),
-        mock.patch.object(large, "_ONEDNN", onednn),
+        mock.patch.object(dense, "LARGE_FROM", 1),
+        mock.patch.object(large, "HAS_FAST_ONEDNN", onednn),
         mock.patch.multiple(buffers, LARGE=1, _PIECE=70),
     ):
         out, wanted = adapter(layer, x, *graph[1:]), expected(layer, x, *graph[1:])
@@ -263,8 +263,8 @@ def test_the_side_on_which_a_block_propagates(fused, sizes, width, transformed):
 @pytest.mark.parametrize("means", ["small", "large", "oneDNN"])
 def test_gradients_are_laid_out_like_their_parameters(adapter, width, kind, means, monkeypatch):
     monkeypatch.setattr(dense, "_COPY_FROM", 1)
-    monkeypatch.setattr(dense, "_LARGE_FROM", 2**60 if means == "small" else 1)
-    monkeypatch.setattr(large, "_ONEDNN", means == "oneDNN")
+    monkeypatch.setattr(dense, "LARGE_FROM", 2**60 if means == "small" else 1)
+    monkeypatch.setattr(large, "HAS_FAST_ONEDNN", means == "oneDNN")
     x = torch.randn((2, 300, width[0], 3) if kind == "temporal" else (300, width[0]))
     if kind == "temporal":
         layer = adapter.ready(adapter.module.TemporalChebConv(*width, 3, lambda_max=2), x.dtype)
@@ -290,7 +290,7 @@ def test_half_precision_chebyshev_weight_gradients_use_the_whole_range(adapter):
 
 @pytest.mark.parametrize("onednn", [False, True])
 def test_few_rows_make_no_copies_of_a_large_weight(onednn, monkeypatch):
-    monkeypatch.setattr(large, "_ONEDNN", onednn)
+    monkeypatch.setattr(large, "HAS_FAST_ONEDNN", onednn)
     x, weight = torch.randn(256, 1024), torch.randn(1024, 1024, requires_grad=True)
 
     def step():
@@ -309,7 +309,7 @@ def test_garbage_from_an_earlier_step_does_not_lower_the_peak():
 
 
 def test_mini_batches_of_about_one_size_share_a_weight_gradient_kernel(monkeypatch):
-    monkeypatch.setattr(large, "_ONEDNN", True)
+    monkeypatch.setattr(large, "HAS_FAST_ONEDNN", True)
     with mock.patch.object(large, "conv2d_weight", wraps=large.conv2d_weight) as kernel:
         for rows in range(1030, 1130, 9):
             x, grad = torch.randn(rows, 5), torch.randn(rows, 3)
@@ -455,10 +455,32 @@ def test_initial_features_get_a_gradient_of_zero_when_alpha_is_zero(shared):
 @pytest.mark.parametrize(
     "sizes", [(2708, 1433, 16), (9001, 64, 64), (401, 621, 400), (300, 232, 831)]
 )
-def test_a_large_product_gives_equal_bits_once_its_size_is_a_regular_one(sizes):
+def test_a_large_product_is_right_and_repeats_its_bits(sizes):
     rows, inputs, outputs = sizes
     x, weight, bias = torch.randn(rows, inputs), torch.randn(outputs, inputs), torch.randn(outputs)
-    with mock.patch.multiple(large, _seen={}, _regular=set()):
-        first, *later = (linear(x, weight, bias) for _ in range(14))
+    first, second = (linear(x, weight, bias) for _ in range(2))
     close(first, x @ weight.T + bias, 1e-5)
-    assert all(torch.equal(first, out) for out in later)
+    assert torch.equal(first, second)
+
+
+@pytest.mark.parametrize("width", [8, 16])
+def test_a_large_layer_keeps_no_propagated_features_for_its_backward_pass(adapter, width):
+    """With 8 features they are constant, and with 16 they need a gradient."""
+    layer, graph = adapter.gcn(width, 16, variant="sym"), random_graph()
+    x, saved = graph.features(width).detach().requires_grad_(width == 16), []
+    with mock.patch("gcn_ext.operator.bound.LARGE", 1):
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
+            out = adapter(layer, x, graph.edge_index)
+        wanted, weights = expected(layer, x, graph.edge_index), list(layer.parameters())
+        same_function(out, wanted, [x, *weights])
+        slopes = [
+            torch.autograd.grad(y.sin().sum(), weights, create_graph=True) for y in (out, wanted)
+        ]
+        for pair in zip(*slopes):
+            same_function(*pair, weights)
+        out = adapter(layer, x, graph.edge_index)
+    if adapter.device == "cpu":
+        assert [t.data_ptr() for t in saved if len(t) == len(x)] == [x.data_ptr()]
+        x.detach().mul_(2)
+        with pytest.raises(RuntimeError, match="inplace operation"):
+            out.sum().backward()

@@ -1,5 +1,7 @@
 """torch's own tools: transforms, compilation, export and checkpointing."""
 
+from unittest import mock
+
 import pytest
 import torch
 from adapters import Adapter, close, expected, same_function
@@ -8,6 +10,8 @@ from torch import func
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
+
+from gcn_ext.kernels.dense import large
 
 recent = pytest.mark.skipif(
     torch.__version__ < "2.7", reason="only eager use is promised on old torch"
@@ -125,7 +129,7 @@ def test_activation_checkpointing(adapter, kind, reentrant):
 @pytest.mark.parametrize("kind", [*LAYERS, "temporal", "classifier"])
 def test_selective_checkpointing(adapter, kind, large_from, saved, monkeypatch):
     """The graph is new in the first pass, and prepared already when that is run again."""
-    monkeypatch.setattr("gcn_ext.kernels.dense.linear._LARGE_FROM", large_from)
+    monkeypatch.setattr("gcn_ext.kernels.dense.linear.LARGE_FROM", large_from)
     graph = random_graph()
     x = graph.features(3)
     if kind == "temporal":
@@ -214,6 +218,50 @@ class TestPyG:
             return func.jvp(lambda x: layer(x, graph.edge_index), (x,), (x.cos(),))[1]
 
         close(torch.compile(tangent, backend="aot_eager")(x), tangent(x), 1e-6)
+
+    @pytest.mark.parametrize("dynamic", [False, True])
+    def test_compile_leaves_a_tiny_graph_to_the_compiler(self, dynamic, monkeypatch):
+        monkeypatch.undo()
+        layer, found = LAYERS["gcn"](Adapter("pyg")), []
+        keep = lambda module, _: found.append("gcn_ext.propagate" in module.code) or module  # noqa: E731
+        compiled = torch.compile(layer, backend=keep, fullgraph=True, dynamic=dynamic)
+        for graph in random_graph(), random_graph(500, 20_000):
+            x = graph.features(3)
+            close(compiled(x, graph.edge_index), layer(x, graph.edge_index))
+        assert found == [False, True]
+
+    @pytest.mark.parametrize("kind", [kind for kind in LAYERS if kind != "exact"])
+    def test_compile_whole_with_dynamic_shapes(self, kind):
+        layer, graph = LAYERS[kind](Adapter("pyg")), random_graph()
+        compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)
+        x = graph.features(3)
+        same_function(compiled(x, *graph[1:]), layer(x, *graph[1:]), [x], retain=False)
+
+    def test_compile_whole_on_edges_whose_number_depends_on_the_data(self, monkeypatch):
+        monkeypatch.undo()
+        layer, graph = LAYERS["gcn"](Adapter("pyg")), random_graph()
+
+        def run(x, edges):
+            return layer(x, edges[:, edges[0] > 2])
+
+        inputs = graph.features(3), graph.edge_index
+        with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+            close(torch.compile(run, backend="eager", fullgraph=True)(*inputs), run(*inputs))
+
+    @pytest.mark.parametrize("width", [(5, 2), (2, 5)])
+    def test_compile_keeps_onednn_for_large_dense_products(self, width, monkeypatch):
+        monkeypatch.setattr(large, "HAS_FAST_ONEDNN", True)
+        monkeypatch.setattr("gcn_ext.kernels.dense.linear.LARGE_FROM", 1)
+        layer, graph = (
+            Adapter("pyg").gcn(*width, torch.float32, variant="sym"),
+            random_graph(300, 900),
+        )
+        x = torch.randn(300, width[0], requires_grad=True)
+        compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
+        with mock.patch.object(large, "conv2d_weight", wraps=large.conv2d_weight) as kernel:
+            outs = compiled(x, graph.edge_index), expected(layer, x, graph.edge_index)
+            same_function(*outs, [x, *layer.parameters()], 1e-5, retain=False)
+        assert kernel.call_count == 1
 
     def test_compile_with_another_aggr_and_with_edge_index_objects(self):
         from torch_geometric import EdgeIndex

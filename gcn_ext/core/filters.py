@@ -21,7 +21,7 @@ def gcn(M: OperatorLike, x: Tensor, weight: Weight | None, bias: Bias) -> Tensor
         return M.step(x, 1.0, (1.0, bias))
     if M.weight_first(x, weight, builtin=True):
         return M.step(M.linear(x, weight), 1.0, (1.0, bias))
-    return M.linear_of_sums(M.step(x), weight, bias)
+    return M.linear_of_step(x, weight, bias)
 
 
 def terms(M: OperatorLike, x: Tensor, count: int, basis: Basis) -> Iterator[Tensor]:

@@ -93,5 +93,8 @@ class OperatorLike(Protocol):
     def linear_of_sums(self, sums: Tensor, weight: Weight, bias: Bias = None) -> Tensor:
         """`linear` of propagated features, which may lie outside float16's range."""
 
+    def linear_of_step(self, x: Tensor, weight: Weight, bias: Bias) -> Tensor:
+        """`linear_of_sums` of Mx, which need not be kept for the backward pass."""
+
     def add(self, out: Tensor, a: Scalar, *terms: Term) -> Tensor:
         """a·out plus the `terms`, in at least float32. It may write over `out`."""

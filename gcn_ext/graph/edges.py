@@ -44,6 +44,8 @@ class Edges(ABC):
     # The primitives of normalisation. `core.protocols.EdgesLike` says what each one means.
 
     def where(self, condition: Tensor, yes: Values, no: Values) -> Tensor:
+        if not isinstance(yes, Tensor):  # `where` would first make a tensor of it, in each pass
+            return no.masked_fill(condition, yes)
         return torch.where(condition, yes, no)
 
     @abstractmethod

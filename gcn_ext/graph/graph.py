@@ -98,8 +98,14 @@ class Graph(HasEdges):
         A dense one is [N, N], or [B, N, N] for a graph per sample. Its zeros are no edges, but a
         learnable one gets a gradient there too.
         """
-        found, followed = _read_matrix(matrix), follow(matrix, "matrix")
-        if followed:
+        if (followed := follow(matrix, "matrix")) is None:
+            return object.__new__(cls)._become(_read_matrix(matrix), None)
+        source, mode = followed.source, find_mode(followed.source.device)
+        if source.layout == torch.strided:  # its values are checked at each use
+            size = validation.dense_matrix("matrix", source).size(-1)
+            found = Graph.of(DenseEdges(size, source.device, mode), lasts=mode.caches)
+        else:
+            found = _read_matrix(source)
             found = Graph.of(found.edges, origin=found.origin, lasts=found.edges.checked)
         return object.__new__(cls)._become(found, followed)
 

@@ -60,7 +60,11 @@ def check_weight(weight: Tensor, name: str, deferred: DeferredChecks | None = No
         return False
     values = weight.detach()
     low, high = torch.aminmax(values if values.dtype == torch.float64 else values.float())
-    if not any_fails([((low >= 0) & (high <= _LARGEST)).logical_not()], deferred):
+    if deferred is not None:
+        deferred.flags.append(((low >= 0) & (high <= _LARGEST)).logical_not())
+        return False
+    least, most = torch.stack((low, high)).tolist()
+    if least >= 0 and most <= _LARGEST:
         return False
     checks.finite(name, weight)
     return True

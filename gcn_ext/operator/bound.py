@@ -13,10 +13,11 @@ from gcn_ext.core.scatter import sum_dtype
 from gcn_ext.graph import cache, features
 from gcn_ext.graph.graph import Graph
 from gcn_ext.graph.weights import is_constant
+from gcn_ext.kernels.buffers import LARGE
 from gcn_ext.kernels.dense import linear as dense
 from gcn_ext.kernels.dense.sums import add_terms
 from gcn_ext.kernels.sparse.backend import Backend
-from gcn_ext.operator import edge_dropout, polynomial
+from gcn_ext.operator import custom_ops, edge_dropout, polynomial, recompute
 from gcn_ext.operator.assemble import Recipe, prepare
 from gcn_ext.operator.matrix import Matrix
 from gcn_ext.operator.routes import Route, choose_route
@@ -108,7 +109,7 @@ class BoundOperator:
     def weight_first(
         self, x: Tensor, weight: Weight, builtin: bool = False, terms: int = 1, steps: float = 1
     ) -> bool:
-        """On a square graph it depends on the widths alone, so that all ranks of a shard agree."""
+        """On a shard it depends on the widths alone, so that all ranks agree."""
         if not self.commutes or not isinstance(weight, Tensor):
             return builtin
         (outputs, inputs), graph = weight.shape, self.graph
@@ -123,6 +124,11 @@ class BoundOperator:
                 # a dense multiplication, a sparse one costs about 4, and reading a feature about 8.
                 surplus = max(edges.num_src - edges.num_dst, 0) / max(edges.size, 1)
                 saved = 4 * saved - surplus * inputs * (outputs + 8)
+        # Going first, the weight's gradient needs only `x`, which an activation keeps anyway. That
+        # saves a large tensor, or under the compiler a mask and a pass for the bias.
+        if saved == 0 and x.requires_grad and edges.shard is None:
+            if self.mode.compiled or (self.mode.eager and 4 * x.numel() >= LARGE):
+                return True
         # Sums may lie outside float16's range, so multiplying them would lose the tensor cores.
         return saved > 0 or (self.mode.gpu and autocast_dtype(x) == torch.float16)
 
@@ -137,6 +143,11 @@ class BoundOperator:
             sums = sums if sums.dtype is dtype else sums.to(dtype)
         return linear(sums, weight, bias, self.mode)
 
+    def linear_of_step(self, x: Tensor, weight: Weight, bias: Bias) -> Tensor:
+        if self.mode.eager and 4 * x.numel() >= LARGE and recompute.applies(self, x, weight):
+            return recompute.LinearOfStep.apply(x, weight, bias, self)
+        return self.linear_of_sums(self.step(x), weight, bias)
+
     def add(self, out: Tensor, a: Scalar, *terms: Term) -> Tensor:
         return add_terms(out, a, terms, self.mode.eager)
 
@@ -147,6 +158,8 @@ def linear(x: Tensor, weight: Weight, bias: Bias, mode: Mode) -> Tensor:
         return add_terms(weight(x).clone(), 1.0, [(1.0, bias)], mode.eager)
     if bias is not None and bias.dtype != weight.dtype:
         bias = bias.to(weight.dtype)
+    if mode.compiled and custom_ops.takes_linear(x, weight, bias, mode):
+        return torch.ops.gcn_ext.linear(x, weight, bias)
     if not mode.eager:
         return F.linear(x.to_dense(), weight, bias)
     is_dense = x.layout is torch.strided

@@ -1,10 +1,11 @@
-"""The fused product as an operator that `torch.compile` does not look into, and so keeps fast.
+"""Our products as operators that `torch.compile` does not look into, and so keeps fast.
 
 An operator takes only tensors and plain values. So the traced side takes a graph apart into those,
 and the side that runs finds the graph again, as an eager call would.
 """
 
 import ast
+import functools
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,20 +16,22 @@ from gcn_ext.core.normalise import Factors
 from gcn_ext.graph.edges import Edges, Kind
 from gcn_ext.graph.graph import Graph, find_held
 from gcn_ext.graph.ids import Ids
+from gcn_ext.kernels.dense import large, linear
 from gcn_ext.kernels.sparse import cpu
 from gcn_ext.operator import product
 from gcn_ext.operator.assemble import Recipe
 from gcn_ext.operator.matrix import Matrix
+from gcn_ext.runtime.autocast import autocast_dtype
 from gcn_ext.runtime.autograd import Context, Gradients, is_recording
-from gcn_ext.runtime.mode import HAS_CUSTOM_OPS, Mode, find_mode
+from gcn_ext.runtime.mode import HAS_CUSTOM_OPS, Mode, find_mode, holds
 
 if TYPE_CHECKING:
     from gcn_ext.operator.bound import BoundOperator
 
 _PROPAGATE = (
     "(Tensor x, Tensor src, Tensor dst, Tensor? weight, Tensor? batch, Tensor? degree,"
-    " Tensor? lambda_tensor, str? rule, str? lambda_name, float[]? lambda_numbers, str kind,"
-    " SymInt num_src, SymInt num_dst, bool transposed) -> Tensor"
+    " Tensor? lambda_tensor, float[]? rule_numbers, str? rule_options, str? lambda_name,"
+    " float[]? lambda_numbers, str kind, SymInt num_src, SymInt num_dst, bool transposed) -> Tensor"
 )
 _SDDMM = "(Tensor left, Tensor right, Tensor src, Tensor dst, str kind) -> Tensor"
 
@@ -46,6 +49,16 @@ def takes_values(matrix: Matrix, mode: Mode) -> bool:
     return not mode.gpu and _is_one_list(matrix.edges, matrix.factors.values)
 
 
+def takes_linear(x: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) -> bool:
+    """Whether X Wᵀ + b would go through oneDNN in eager mode, which the compiler does not call."""
+    if not large.HAS_FAST_ONEDNN or mode.gpu or x.ndim != 2 or autocast_dtype(x) is not None:
+        return False
+    is_usual = x.dtype == weight.dtype == torch.float32 and (
+        bias is None or bias.shape == weight.shape[:1]
+    )
+    return is_usual and holds(x.numel() * weight.shape[0] >= linear.LARGE_FROM)
+
+
 def _is_one_list(edges: Edges, values: Tensor | None) -> bool:
     return edges.is_list and (values is None or values.ndim == 1)
 
@@ -56,7 +69,9 @@ def multiply_by_recipe(M: "BoundOperator", x: Tensor) -> Tensor:
     name = given if isinstance(given, str) else "one" if isinstance(given, float) else None
     numbers = list(given) if isinstance(given, tuple) else [given] if name == "one" else None
     tensors = *edges.tensors, graph.weight, graph.batch, degree, tensor
-    options = str(tuple(rule)), name, numbers, edges.kind, edges.num_src, edges.num_dst
+    # The rule's numbers may be symbolic, and so cannot be a part of its text.
+    row = [float(number) for number in rule[:3]], str(tuple(rule)[3:])
+    options = *row, name, numbers, edges.kind, edges.num_src, edges.num_dst
     return torch.ops.gcn_ext.propagate(x, *tensors, *options, M.transposed)
 
 
@@ -64,15 +79,14 @@ def multiply_by_values(matrix: Matrix, transposed: bool, x: Tensor) -> Tensor:
     """The product with the values on the edges alone, which get a gradient."""
     edges = matrix.edges
     tensors = *edges.tensors, matrix.factors.values, None, None, None
-    options = None, None, None, edges.kind, edges.num_src, edges.num_dst
+    options = None, None, None, None, edges.kind, edges.num_src, edges.num_dst
     return torch.ops.gcn_ext.propagate(x, *tensors, *options, transposed)
 
 
-@torch.no_grad()
 def _propagate(x: Tensor, src: Tensor, dst: Tensor, weight: Tensor | None, *rest: Any) -> Tensor:
     from gcn_ext.operator.bound import BoundOperator  # it imports this module, for its routes
 
-    batch, degree, tensor, rule, name, numbers, kind, num_src, num_dst, transposed = rest
+    batch, degree, tensor, powers, rule, name, numbers, kind, num_src, num_dst, transposed = rest
     ids, mode = Ids((src, dst), "src_dst", (num_src, num_dst), kind), find_mode(x.device)
     if rule is None:
         graph, recipe = Graph.read(ids, None, mode), Recipe(UNNORMALISED)
@@ -84,10 +98,15 @@ def _propagate(x: Tensor, src: Tensor, dst: Tensor, weight: Tensor | None, *rest
         if numbers is not None:
             name = numbers[0] if name == "one" else tuple(numbers)
         lambda_max = name if tensor is None else tensor
-        recipe, matrix = Recipe(Convention(*ast.literal_eval(rule)), degree, lambda_max), None
+        recipe, matrix = Recipe(_read_rule(rule, *powers), degree, lambda_max), None
     M = BoundOperator(graph, recipe, x.dtype, mode, None, matrix)
     M.transposed = transposed
     return M.step(x).contiguous()
+
+
+@functools.cache
+def _read_rule(options: str, *numbers: float) -> Convention:
+    return Convention._make((*numbers, *ast.literal_eval(options)))
 
 
 def _shape_of_result(x: Tensor, *rest: Any) -> Tensor:
@@ -106,14 +125,31 @@ def _backward(ctx: Context, grad: Tensor) -> Gradients:
         grad_x = torch.ops.gcn_ext.propagate(grad, *tensors, *ctx.options, not ctx.transposed)
     if ctx.needs_input_grad[3]:
         pair = [t.movedim(-2, 0).flatten(1) for t in ((x, grad) if ctx.transposed else (grad, x))]
-        grad_values = torch.ops.gcn_ext.sddmm(*pair, *tensors[:2], ctx.options[3])
-    return grad_x, None, None, grad_values, *[None] * 10
+        grad_values = torch.ops.gcn_ext.sddmm(*pair, *tensors[:2], ctx.options[4])
+    return grad_x, None, None, grad_values, *[None] * 11
 
 
 def _sddmm(left: Tensor, right: Tensor, src: Tensor, dst: Tensor, kind: Kind) -> Tensor:
     ids = Ids((src, dst), "src_dst", (len(right), len(left)), kind)
     edges = Graph.read(ids, None, find_mode(src.device)).edges
     return product.sddmm(left, right, Matrix(edges, left.dtype, Factors(None)), cpu.BACKEND)
+
+
+def _save_linear(ctx: Context, inputs: tuple[Tensor, ...], output: Tensor) -> None:
+    ctx.save_for_backward(*inputs[:2])
+
+
+def _linear_backward(ctx: Context, grad: Tensor) -> Gradients:
+    (x, weight), (of_x, of_weight, *of_bias) = ctx.saved_tensors, ctx.needs_input_grad
+    return (
+        torch.ops.gcn_ext.linear(grad, weight.T, None) if of_x else None,
+        torch.ops.gcn_ext.weight_gradient(x, grad, weight) if of_weight else None,
+        grad.sum(0) if any(of_bias) else None,
+    )
+
+
+def _weight_gradient(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
+    return large.weight_gradient(x.contiguous(), grad.contiguous(), weight).contiguous()
 
 
 if HAS_CUSTOM_OPS:
@@ -126,3 +162,12 @@ if HAS_CUSTOM_OPS:
     torch.library.define("gcn_ext::sddmm", _SDDMM)
     torch.library.impl("gcn_ext::sddmm", "cpu", _sddmm)
     torch.library.register_fake("gcn_ext::sddmm", lambda x, _, src, *__: x.new_empty(src.shape))
+    torch.library.define("gcn_ext::linear", "(Tensor x, Tensor weight, Tensor? bias) -> Tensor")
+    torch.library.impl("gcn_ext::linear", "cpu", large.product)
+    torch.library.register_fake(
+        "gcn_ext::linear", lambda x, w, _: x.new_empty(x.size(0), w.size(0))
+    )
+    torch.library.register_autograd("gcn_ext::linear", _linear_backward, setup_context=_save_linear)
+    torch.library.define("gcn_ext::weight_gradient", "(Tensor x, Tensor grad, Tensor w) -> Tensor")
+    torch.library.impl("gcn_ext::weight_gradient", "cpu", _weight_gradient)
+    torch.library.register_fake("gcn_ext::weight_gradient", lambda x, _, w: w.new_empty(w.shape))

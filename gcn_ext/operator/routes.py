@@ -13,7 +13,7 @@ from gcn_ext.kernels.sparse import cpu, csr
 from gcn_ext.kernels.sparse.backend import Backend
 from gcn_ext.operator import batched, custom_ops, dense, product
 from gcn_ext.operator.matrix import Matrix
-from gcn_ext.runtime.mode import PLAIN_TENSORS
+from gcn_ext.runtime.mode import PLAIN_TENSORS, holds
 
 if TYPE_CHECKING:
     from gcn_ext.operator.bound import BoundOperator
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # A route gives `M @ x` as a new tensor, for `x` of [..., N, F] in the dtype of M.
 Route = Callable[["BoundOperator", Tensor], Tensor]
 
+_COMPILED_FROM = 2**15  # edges times features
 _DENSE_FROM = 0.5  # the share of all pairs of nodes from which a dense product is faster
 
 
@@ -29,6 +30,8 @@ def choose_route(M: "BoundOperator", x: Tensor) -> Route:
     mode = M.mode
     if M.observer is not None:
         return M.observer
+    if mode.compiled and _is_tiny(M, x):
+        return plain
     if mode.compiled and custom_ops.takes_recipe(M):
         return custom_ops.multiply_by_recipe
 
@@ -65,6 +68,12 @@ def choose_backend(M: "BoundOperator") -> Backend:
     if M.mode.kernel == "cpu" and (M.graph.weight is None or not M.graph.per_feature):
         return cpu.BACKEND
     return M.framework(M.graph.edges.device, M.mode)
+
+
+def _is_tiny(M: "BoundOperator", x: Tensor) -> bool:
+    """Whether compiled messages cost less than the call of a custom operator."""
+    edges = M.graph.edges
+    return not M.mode.gpu and holds(edges.size * x.numel() < _COMPILED_FROM * edges.num_src)
 
 
 def _is_small_for_gpu(M: "BoundOperator", x: Tensor) -> bool:
@@ -135,8 +144,13 @@ def _with_factors(M: "BoundOperator", x: Tensor, multiply: Callable[[Tensor], Te
     matrix = M.prepared()
     _, dst, src, diagonal = matrix.factors
     before, after = (dst, src) if M.transposed else (src, dst)
-    out = multiply(x if before is None else x / column(before, x))
-    out = out if after is None else out / column(after, x)
+    if before is not None and before is after:
+        # A product has the cheaper gradient, and the reciprocal of a square root does not overflow.
+        scale = column(before.reciprocal(), x)
+        out = multiply(x * scale) * scale
+    else:
+        out = multiply(x if before is None else x / column(before, x))
+        out = out if after is None else out / column(after, x)
     if not matrix.has_diagonal:
         return out
     # A block or a shard has more sources than destinations, and the diagonal covers the first.

@@ -99,6 +99,16 @@ def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
+def holds(condition: bool) -> bool:
+    """A comparison of sizes in compiled code. It is false if those depend on a tensor's values."""
+    from torch.fx.experimental import symbolic_shapes  # which is slow to import
+
+    # Before torch 2.8, it is false for all sizes that may vary.
+    if not hasattr(symbolic_shapes, "guard_or_false"):
+        return symbolic_shapes.statically_known_true(condition)
+    return symbolic_shapes.guard_or_false(condition)
+
+
 def outside_compiler(function: Callable[..., T]) -> Callable[..., T]:
     """`function`, run eagerly even if its caller is being compiled. It must find its own mode."""
     inside = private.is_compiling() or private.compiler_hook()

@@ -11,21 +11,18 @@ from gcn_ext.runtime.autograd import Context, Gradients, is_batched
 
 # With AVX-512, oneDNN's 1×1 convolution is twice as fast as MKL's product on AMD processors. With
 # AVX2 it gains too little to repay the code that it generates for each new shape.
-_ONEDNN = (
+HAS_FAST_ONEDNN = (
     torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 )
 _DILATION = 2  # changes nothing in a 1×1 kernel, but makes torch choose oneDNN on one thread too
 _BATCH = 16
 _LEAST = 256  # rows
-_MOST_REGULAR = 16
-_seen: dict[int, int] = {}  # how often each recent row count has come
-_regular: set[int] = set()  # the row counts for which oneDNN may generate code of their own
 
 
 def convolves(x: Tensor, weight: Tensor) -> bool:
     """Whether to use oneDNN. It repacks the weight at each call, which few rows do not repay."""
     return (
-        _ONEDNN
+        HAS_FAST_ONEDNN
         and x.dtype == torch.float32
         and x.numel() > x.size(-1) * max(min(weight.shape), _LEAST)
         and bool(torch.backends.mkldnn.enabled)
@@ -41,44 +38,43 @@ def _rounded(count: int) -> int:
     return count // step * step
 
 
-def _recurs(count: int) -> bool:
-    """Whether this is one of a few row counts that keep coming, and so repay their own shape."""
-    if count not in _regular and len(_regular) < _MOST_REGULAR:
-        if len(_seen) > 256:
-            _seen.clear()
-        _seen[count] = times = _seen.get(count, 0) + 1
-        if times >= 12:
-            _regular.add(count)
-    return count in _regular
-
-
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     # In inference mode with gradients enabled, a `Function` would record, and fail to save `x`.
-    return (_product if torch.is_inference_mode_enabled() else _Linear.apply)(x, weight, bias)
+    return (product if torch.is_inference_mode_enabled() else _Linear.apply)(x, weight, bias)
 
 
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
-        return _product(x, weight, bias)
+        return product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> Gradients:
-        x, weight = ctx.saved_tensors
-        plain = torch.is_grad_enabled() or is_batched(grad) or autocast_dtype(grad)
-        rows, grad_x, grad_weight = _rows(grad), None, None
-        if ctx.needs_input_grad[0]:
-            grad_x = grad @ weight if plain else _product(rows.view(grad.shape), weight.T, None)
-        if x is not None:
-            grad_weight = rows.T @ _rows(x) if plain else _weight_gradient(_rows(x), rows, weight)
-            # Callers expect the weight's own layout: see `contiguous_grad`.
-            if not is_batched(grad) and grad_weight.stride() != weight.stride():
-                grad_weight = torch.empty_like(weight).copy_(grad_weight)
+        (x, weight), rows, grad_x = ctx.saved_tensors, _rows(grad), None
+        if ctx.needs_input_grad[0] and _needs_plain_torch(grad):
+            grad_x = grad @ weight
+        elif ctx.needs_input_grad[0]:
+            grad_x = product(rows.view(grad.shape), weight.T, None)
+        grad_weight = None if x is None else weight_gradient(_rows(x), rows, weight)
         return grad_x, grad_weight, rows.sum(0) if ctx.needs_input_grad[2] else None
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def _needs_plain_torch(grad: Tensor) -> bool:
+    return torch.is_grad_enabled() or is_batched(grad) or autocast_dtype(grad) is not None
+
+
+def weight_gradient(x: Tensor, grad: Tensor, weight: Tensor) -> Tensor:
+    """`grad.T @ x` for contiguous matrices, in a backward pass."""
+    found = grad.T @ x if _needs_plain_torch(grad) else _weight_gradient(x, grad, weight)
+    # Callers expect the weight's own layout: see `contiguous_grad`.
+    if not is_batched(grad) and found.stride() != weight.stride():
+        return torch.empty_like(weight).copy_(found)
+    return found
+
+
+def product(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """X Wᵀ + b, without gradients."""
     out = (_convolve if convolves(x, weight) else _multiply)(_rows(x), weight, bias)
     # Detached, the result is not a view, so the caller may change it in place.
     return out.view(*x.shape[:-1], -1).detach()
@@ -102,7 +98,7 @@ def _convolve(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """A row count that oneDNN may not see is covered by two that overlap."""
         if (count := stop - start) < _LEAST:
             return _multiply(x[start:stop], weight, bias)
-        if not (rest := count - _rounded(count)) or _recurs(count):
+        if not (rest := count - _rounded(count)):
             return whole(start, stop)
         last = whole(stop - max(1 << (rest - 1).bit_length(), _LEAST), stop)
         return torch.cat([whole(start, stop - rest), last[-rest:]])

@@ -10,7 +10,7 @@ from gcn_ext.runtime.autocast import autocast_dtype
 from gcn_ext.runtime.mode import PLAIN_TENSORS
 
 TUNED_FROM = 2**17  # multiplications; with fewer, nothing here repays its own cost
-_LARGE_FROM = 2**25
+LARGE_FROM = 2**25
 _COPY_FROM = 1024  # rows; fewer do not repay a copy of the weight
 
 
@@ -21,7 +21,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gpu: bool) -> Tensor:
     if work < TUNED_FROM or gpu or x.itemsize < 4:
         return F.linear(x, weight, bias)
     if type(x) in PLAIN_TENSORS and type(weight) in PLAIN_TENSORS:
-        is_large = work >= _LARGE_FROM and autocast_dtype(x) is None
+        is_large = work >= LARGE_FROM and autocast_dtype(x) is None
         if x.numel() >= _COPY_FROM * x.size(-1) and not (is_large and large.convolves(x, weight)):
             weight = _with_long_rows(weight)
         if is_large and (bias is None or bias.shape == weight.shape[:1]):
