@@ -132,9 +132,11 @@ def seeded():
 
 
 @pytest.fixture(autouse=True)
-def compiled_as_large(monkeypatch):
-    """The tests' graphs are so tiny that compiled code would otherwise never use our operators."""
-    monkeypatch.setattr("gcn_ext.operator.routes._COMPILED_FROM", 0)
+def as_large(request, monkeypatch):
+    """The tests' graphs are so tiny that they would otherwise miss several routes of larger ones."""
+    if "tiny" not in request.node.name:
+        monkeypatch.setattr("gcn_ext.operator.routes._TINY_BELOW", 0)
+        monkeypatch.setattr("gcn_ext.operator.routes._DENSE_FROM", 0)
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Worked values on tiny graphs. The numbers are those of the cases in docs/migrating.md."""
+"""Worked values on tiny graphs, each of which can be checked by hand."""
 
 import pytest
 import torch

@@ -219,3 +219,10 @@ def test_arguments_are_not_modified(every_route, graph, variant):
     before = [t.detach().clone() for t in (*arguments, seed)]
     every_route(layer, *arguments).relu_().backward(seed)  # the output is the caller's to change
     assert all(map(torch.equal, before, (*arguments, seed)))
+
+
+@given(graphs(zeros=True), st.sampled_from(VARIANTS), widths)
+def test_tiny_graphs_on_their_own_routes(adapter, graph, variant, width):
+    layer, x = adapter.gcn(*width, variant=variant), graph.features(width[0])
+    inputs, sources = (x, *graph[1:]), [x, graph.weight, *layer.parameters()]
+    same_function(adapter(layer, *inputs), expected(layer, *inputs), sources)

@@ -220,8 +220,7 @@ class TestPyG:
         close(torch.compile(tangent, backend="aot_eager")(x), tangent(x), 1e-6)
 
     @pytest.mark.parametrize("dynamic", [False, True])
-    def test_compile_leaves_a_tiny_graph_to_the_compiler(self, dynamic, monkeypatch):
-        monkeypatch.undo()
+    def test_compile_leaves_a_tiny_graph_to_the_compiler(self, dynamic):
         layer, found = LAYERS["gcn"](Adapter("pyg")), []
         keep = lambda module, _: found.append("gcn_ext.propagate" in module.code) or module  # noqa: E731
         compiled = torch.compile(layer, backend=keep, fullgraph=True, dynamic=dynamic)
@@ -237,8 +236,7 @@ class TestPyG:
         x = graph.features(3)
         same_function(compiled(x, *graph[1:]), layer(x, *graph[1:]), [x], retain=False)
 
-    def test_compile_whole_on_edges_whose_number_depends_on_the_data(self, monkeypatch):
-        monkeypatch.undo()
+    def test_compile_whole_on_a_tiny_graph_whose_size_depends_on_the_data(self):
         layer, graph = LAYERS["gcn"](Adapter("pyg")), random_graph()
 
         def run(x, edges):

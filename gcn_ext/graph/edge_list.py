@@ -70,6 +70,11 @@ class EdgeList(Edges):
         return weight.masked_fill(column(self._is_loop(last=False), weight), 0)
 
     def loop_weights(self, weight: Tensor, last: bool) -> tuple[Tensor, Tensor]:
+        if self.on_host and weight.ndim == 1 and not weight.requires_grad:
+            places = self._is_loop(last=False).nonzero().squeeze(1)  # they are usually few
+            loops = self.with_ends(self.src[places], self.dst[places]).uncached()
+            return loops.loop_weights(weight[places], last)
+
         def find() -> tuple[Tensor, Tensor]:
             is_loop = self._is_loop(last)
             return is_loop, self.sum_over("in", is_loop.float()) != 0

@@ -257,7 +257,9 @@ class Graph(HasEdges):
 
         def make(lasts: bool) -> Graph:
             signed = (
-                per_feature or not mode.readable or weights.check_weight(weight, name, deferred)
+                per_feature
+                or not mode.readable
+                or weights.check_weight(weight, name, mode, deferred)
             )
             if self.edges.shard is not None and mode.readable:
                 signed = self.edges.shard.barrier(signed, name)
@@ -436,7 +438,7 @@ def _read_dense(matrix: Tensor) -> Graph:
         return graph.with_weight(matrix, mode, "matrix")
 
     def make() -> Graph:
-        signed = weights.check_weight(matrix, "matrix")
+        signed = weights.check_weight(matrix, "matrix", mode)
         if matrix.ndim > 2 or matrix.count_nonzero() >= SPARSE_BELOW * matrix.numel():
             return Graph.of(DenseEdges(size, matrix.device, mode), matrix.clone(), signed=signed)
         dst, src = matrix.nonzero().T.int().contiguous()

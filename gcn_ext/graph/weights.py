@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -10,6 +11,8 @@ from gcn_ext.graph import validation
 from gcn_ext.graph.deferred import DeferredChecks, any_fails
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.matrices import read_sparse
+from gcn_ext.graph.memory import bytes_of
+from gcn_ext.graph.numpy_edges import NUMPY_BELOW, NUMPY_TYPES
 from gcn_ext.runtime.autograd import is_recording
 from gcn_ext.runtime.mode import PLAIN_TENSORS, Mode
 
@@ -54,17 +57,24 @@ def is_constant(values: Tensor) -> bool:
     return type(values) in PLAIN_TENSORS and not (values.requires_grad and is_recording())
 
 
-def check_weight(weight: Tensor, name: str, deferred: DeferredChecks | None = None) -> bool:
+def check_weight(
+    weight: Tensor, name: str, mode: Mode, deferred: DeferredChecks | None = None
+) -> bool:
     """Raise unless `weight` is finite. Return whether some of it is negative or beyond float32."""
-    if not weight.numel():
+    if not (count := weight.numel()):
         return False
-    values = weight.detach()
-    low, high = torch.aminmax(values if values.dtype == torch.float64 else values.float())
-    if deferred is not None:
-        deferred.flags.append(((low >= 0) & (high <= _LARGEST)).logical_not())
-        return False
-    least, most = torch.stack((low, high)).tolist()
-    if least >= 0 and most <= _LARGEST:
+    is_plain = mode.caches and not mode.gpu and type(weight) in PLAIN_TENSORS
+    if is_plain and count < NUMPY_BELOW and weight.dtype in NUMPY_TYPES:
+        array = np.frombuffer(bytes_of(weight), NUMPY_TYPES[weight.dtype])
+        low, high = array.item(array.argmin()), array.item(array.argmax())  # a NaN is both
+    else:
+        values = weight.detach()
+        low, high = torch.aminmax(values if values.dtype == torch.float64 else values.float())
+        if deferred is not None:
+            deferred.flags.append(((low >= 0) & (high <= _LARGEST)).logical_not())
+            return False
+        low, high = torch.stack((low, high)).tolist()
+    if low >= 0 and high <= _LARGEST:
         return False
     checks.finite(name, weight)
     return True

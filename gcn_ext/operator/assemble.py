@@ -80,7 +80,7 @@ def assemble(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Ma
     rule, degree, lambda_max = recipe
     edges, weight, signed = graph.edges_for(mode), graph.weight, graph.signed
     if weight is not None:
-        weight = weight.to(dtype)
+        weight = weight if weight.dtype is dtype else weight.to(dtype)
         # Weights per feature are many. If they give no degrees, `GraphConv` checks its result.
         if signed and mode.readable and not (rule.counts_edges and graph.per_feature):
             checks.finite("edge_weight", weight)

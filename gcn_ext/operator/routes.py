@@ -21,8 +21,10 @@ if TYPE_CHECKING:
 # A route gives `M @ x` as a new tensor, for `x` of [..., N, F] in the dtype of M.
 Route = Callable[["BoundOperator", Tensor], Tensor]
 
-_COMPILED_FROM = 2**15  # edges times features
-_DENSE_FROM = 0.5  # the share of all pairs of nodes from which a dense product is faster
+_TINY_BELOW = 2**15  # edges times features
+_DENSE_FROM = (
+    4096  # edges; so many are faster as a dense matrix, if they join over half of all pairs
+)
 
 
 def choose_route(M: "BoundOperator", x: Tensor) -> Route:
@@ -50,9 +52,11 @@ def choose_route(M: "BoundOperator", x: Tensor) -> Route:
         return per_entry if matrix.reused and mode.caches else plain
 
     per_feature = values is not None and edges.is_per_feature(values)
-    is_crowded = edges.size > _DENSE_FROM * edges.num_src * edges.num_dst
-    if mode.kernel == "cpu" and is_crowded and not per_feature:
-        return dense_list
+    if mode.kernel == "cpu" and not per_feature:
+        if not matrix.reused and _is_tiny(M, x):
+            return plain
+        if edges.size >= _DENSE_FROM and 2 * edges.size > edges.num_src * edges.num_dst:
+            return dense_list
     if values is not None and (per_feature or x.numel() < 2 * values.numel()):
         return fused_values
     if mode.gpu and matrix.factors.values is None and choose_backend(M).skips_ones:
@@ -71,9 +75,9 @@ def choose_backend(M: "BoundOperator") -> Backend:
 
 
 def _is_tiny(M: "BoundOperator", x: Tensor) -> bool:
-    """Whether compiled messages cost less than the call of a custom operator."""
-    edges = M.graph.edges
-    return not M.mode.gpu and holds(edges.size * x.numel() < _COMPILED_FROM * edges.num_src)
+    """Whether its messages cost less than the call of a custom operator or autograd function."""
+    is_tiny = M.graph.edges.size * x.numel() < _TINY_BELOW * x.shape[-2]
+    return not M.mode.gpu and (holds(is_tiny) if M.mode.compiled else is_tiny)
 
 
 def _is_small_for_gpu(M: "BoundOperator", x: Tensor) -> bool:

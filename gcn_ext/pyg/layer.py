@@ -111,7 +111,7 @@ class PyGLayer(Layer, MessagePassing):
         if out.dtype != x.dtype:
             out = out.to(x.dtype)
         if out.ndim > 2:
-            out = out.movedim(-2, self.node_dim).contiguous()
+            out = (out if self.node_dim == -2 else out.movedim(-2, self.node_dim)).contiguous()
         return out if activation is None else activation(out)
 
     def _weights(self, lins: Sequence[AnyLayer], x: Tensor, biased: bool = False) -> list[Weight]:

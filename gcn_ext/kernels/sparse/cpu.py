@@ -94,7 +94,7 @@ def _multiply(x: Tensor, matrix: Loaded, piece: bool = False) -> Tensor:
     count, width = pointers.numel() - 1, x.shape[1]
     if not piece and count * width * x.itemsize >= buffers.LARGE:
         return buffers.by_rows(functools.partial(_some_rows, x, matrix), count, width, x)
-    if x.dtype is torch.float64:  # for which `embedding_bag` has no tuned kernel
+    if x.dtype is torch.float64 and values.numel() * width >= _MANY:  # `embedding_bag` is slow
         if width > 16 or not _MKL:
             return torch.sparse.mm(csr.matrix(*matrix, (count, len(x))), x, "sum")
     elif width > 7 or not _MKL or values.numel() <= max(4 * count, _MANY):
