@@ -133,7 +133,7 @@ def seeded():
 
 @pytest.fixture(autouse=True)
 def as_large(request, monkeypatch):
-    """The tests' graphs are so tiny that they would otherwise miss several routes of larger ones."""
+    """The tests' graphs are so tiny that they would otherwise miss the routes of larger ones."""
     if "tiny" not in request.node.name:
         monkeypatch.setattr("gcn_ext.operator.routes._TINY_BELOW", 0)
         monkeypatch.setattr("gcn_ext.operator.routes._DENSE_FROM", 0)

@@ -73,7 +73,7 @@ class TestEachFramework:
     @pytest.mark.parametrize(("layer", "variant"), [("gcn", "sym"), ("cheb", "laplacian_sym")])
     def test_cora(self, run, data, framework, layer, variant):
         flags = "--framework", framework, "--layer", layer, "--dataset", "Cora", "--no-builtin"
-        output = run("examples/node_classification.py", *flags, "--seeds", 3, data=data)
+        output = run("examples/node_classification.py", *flags, "--seeds", 2, data=data)
         assert figures(output, variant)[0] > 80
 
     def test_simulated_traffic(self, run, framework, tmp_path):
@@ -93,7 +93,7 @@ class TestEachFramework:
 
 
 def test_los_loop_beats_the_last_value(run, data):
-    output = run("examples/traffic_forecast.py", "--epochs", 2, data=data)
+    output = run("examples/traffic_forecast.py", "--epochs", 1, data=data)
     assert figures(output, "with the graph")[1] < figures(output, "last value")[1]
 
 

@@ -211,7 +211,7 @@ def test_the_means_for_large_inputs(adapter, nodes, width, dtype, onednn):
     with (
         mock.patch.object(dense, "LARGE_FROM", 1),
         mock.patch.object(large, "HAS_FAST_ONEDNN", onednn),
-        mock.patch.multiple(buffers, LARGE=1, _PIECE=70),
+        mock.patch.multiple(buffers, LARGE=1, _PIECE=70 if nodes < 1000 else 2**14),
     ):
         out, wanted = adapter(layer, x, *graph[1:]), expected(layer, x, *graph[1:])
         same_function(out, wanted, sources, tolerance)
@@ -463,24 +463,37 @@ def test_a_large_product_is_right_and_repeats_its_bits(sizes):
     assert torch.equal(first, second)
 
 
+@pytest.mark.pyg
 @pytest.mark.parametrize("width", [8, 16])
-def test_a_large_layer_keeps_no_propagated_features_for_its_backward_pass(adapter, width):
+def test_a_large_layer_keeps_no_propagated_features_for_its_backward_pass(width):
     """With 8 features they are constant, and with 16 they need a gradient."""
-    layer, graph = adapter.gcn(width, 16, variant="sym"), random_graph()
-    x, saved = graph.features(width).detach().requires_grad_(width == 16), []
+    layer, edges = gcn_ext.pyg.GCNConv(width, 16).double(), random_graph().edge_index
+    x, saved = torch.randn(12, width).double().requires_grad_(width == 16), []
+    with gcn_ext.use_kernel("per_edge"):
+        wanted, weights = layer(x, edges), list(layer.parameters())
     with mock.patch("gcn_ext.operator.bound.LARGE", 1):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
-            out = adapter(layer, x, graph.edge_index)
-        wanted, weights = expected(layer, x, graph.edge_index), list(layer.parameters())
-        same_function(out, wanted, [x, *weights])
-        slopes = [
-            torch.autograd.grad(y.sin().sum(), weights, create_graph=True) for y in (out, wanted)
-        ]
-        for pair in zip(*slopes):
-            same_function(*pair, weights)
-        out = adapter(layer, x, graph.edge_index)
-    if adapter.device == "cpu":
-        assert [t.data_ptr() for t in saved if len(t) == len(x)] == [x.data_ptr()]
-        x.detach().mul_(2)
-        with pytest.raises(RuntimeError, match="inplace operation"):
-            out.sum().backward()
+            out = layer(x, edges)
+        later = layer(x, edges)
+    assert [t.data_ptr() for t in saved if len(t) == len(x)] == [x.data_ptr()]
+    same_function(out, wanted, [x, *weights])
+    slopes = [torch.autograd.grad(y.sin().sum(), weights, create_graph=True) for y in (out, wanted)]
+    for pair in zip(*slopes):
+        same_function(*pair, weights)
+    x.detach().mul_(2)
+    with pytest.raises(RuntimeError, match="inplace operation"):  # as in the built-in
+        later.sum().backward()
+
+
+@pytest.mark.parametrize("learnable", [False, True])
+def test_a_large_input_may_be_written_to_where_the_builtin_allows_it(adapter, learnable):
+    own = adapter.gcn(4, 4, **{"variant": "sym"} if adapter.name == "pyg" else {})
+    edges = torch.stack([torch.arange(12), torch.arange(12).roll(1)])
+    for layer in own, adapter.ready(adapter.module.SGConv(4, 4)):
+        grads = []
+        for size in 1, 2**40:
+            h = torch.ones(12, 4, device=adapter.device).double().requires_grad_(learnable) * 2
+            with mock.patch("gcn_ext.operator.bound.LARGE", size):
+                h += adapter.call(layer, h, adapter.graph(edges, 12))
+            grads.append(torch.autograd.grad(h.sin().sum(), next(layer.parameters()))[0])
+        close(*grads)

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import xxhash
-from adapters import Adapter, close
+from adapters import Adapter, close, same_function
 from test_device import E, N, adapters, agree, build, call, cases, drawn, step
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -386,6 +386,26 @@ def test_what_was_summed_in_any_order_is_not_reused_in_deterministic_mode(reques
     assert "pow" not in second
 
 
+def test_an_operator_from_before_deterministic_mode_sums_its_degrees_again(request):
+    M, x = Graph(*drawn()).operator(), torch.randn(N, 4)
+    wanted = M @ x
+    request.getfixturevalue("deterministic")
+    assert "pow" in [name for name, _ in tally(M.matmul, x).operators]
+    close(M @ x, wanted, 1e-6)
+
+
+@pytest.mark.parametrize("samples", [(), (2,)])
+def test_deterministic_mode_makes_a_large_graphs_messages_in_pieces(
+    samples, deterministic, monkeypatch
+):
+    monkeypatch.setattr("gcn_ext.operator.routes._PIECE", 300)
+    M = Graph(drawn()[0], torch.rand(*samples, E)).operator("rw")
+    x = torch.randn(*samples, N, 4, requires_grad=True)
+    for each in M, M.T:
+        same_function(each @ x, each.to_dense() @ x, [x], 1e-5)
+        assert tally(lambda each=each: (each @ x).sum().backward()).fused
+
+
 @each_adapter
 def test_weights_per_sample_on_a_held_graph_are_captured_fused(adapter):
     (layer, _), (edges, weight) = build(adapter, "ChebConv"), drawn()
@@ -480,6 +500,23 @@ class TestSmallGraphs:
         (layer, x), (edges, weight) = build(adapter, name), drawn()
         with pytest.raises(ValueError, match="edge_weight"):
             call(adapter, layer, x, adapter.graph(edges, N), weight * torch.nan)
+
+    @pytest.mark.pyg
+    @pytest.mark.parametrize("dtype", [torch.long, torch.int16])
+    def test_the_size_is_that_of_the_narrow_side(self, dtype, monkeypatch):
+        monkeypatch.setattr("gcn_ext.runtime.mode.GPU_FUSES_FROM", 10 * E)
+        layer = gcn_ext.pyg.GCNConv(100, 4, normalize=False)
+        assert not tally(layer, torch.randn(N, 100), drawn()[0].to(dtype)).waits
+
+    @each_adapter
+    def test_beside_a_fused_builtin_we_fuse_sooner(self, adapter, monkeypatch):
+        monkeypatch.setattr("gcn_ext.runtime.mode.GPU_FUSES_FROM", 10 * E)
+        (layer, x), edges = build(adapter, "TAGConv"), drawn()[0]
+        graph = adapter.graph(edges, N)
+        assert tally(step, adapter, layer, x, graph).fused == (adapter.name == "dgl")
+        if adapter.name == "pyg":
+            matrix = torch.sparse_coo_tensor(edges, torch.ones(E), check_invariants=True)
+            assert tally(step, adapter, layer, x, matrix).fused
 
     @pytest.mark.dgl
     def test_nodes_without_in_edges_are_still_refused(self):

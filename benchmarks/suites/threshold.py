@@ -2,6 +2,7 @@
 
 Each row gives the times of one converted layer below the threshold, where it goes per edge, and
 above it, where it is fused. The threshold belongs where fusing starts to win on fresh graphs.
+DGL's layers fuse from a sixteenth of it, as their built-ins make no messages.
 """
 
 import itertools
@@ -20,7 +21,7 @@ from suites.programs import converted
 SECONDS = 0.5
 BASELINES = (report.REPLACED,)
 WIDTH, DEGREE = 64, 16
-POWERS = range(20, 29, 2)  # of two, in edges times features
+POWERS = range(18, 29, 2)  # of two, in edges times features
 SIDES = {"gcn_ext per edge": math.inf, "gcn_ext fused": 0}
 
 

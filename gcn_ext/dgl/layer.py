@@ -9,7 +9,7 @@ from gcn_ext.core.protocols import Bias, Weight
 from gcn_ext.dgl import kernel
 from gcn_ext.graph.dgl_graphs import DGLGraph
 from gcn_ext.graph.graph import Graph
-from gcn_ext.nn.layer import Activation, Layer
+from gcn_ext.nn.layer import Activation, Layer, count_propagated
 from gcn_ext.nn.modules import plain_linear
 from gcn_ext.operator.assemble import Recipe
 from gcn_ext.operator.bound import BoundOperator
@@ -45,8 +45,10 @@ class DGLLayer(Layer):
         checks.fits("feat", x, found[0], found[0].shape[1] // terms)
         return found
 
-    def _count_edges(self, given: DGLGraph) -> int | None:
-        return given.num_edges() if isinstance(given, dgl.DGLGraph) else None
+    def _is_small_for_gpu(self, given: DGLGraph, x: Tensor, mode: Mode) -> bool:
+        width = count_propagated(x, getattr(self, "_out_feats", None))
+        is_own = isinstance(given, dgl.DGLGraph)
+        return is_own and mode.is_small_for_gpu(given.num_edges(), width, builtin_fuses=True)
 
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:
         may_refuse = not self._allow_zero_in_degree and self.variant is None
@@ -56,7 +58,9 @@ class DGLLayer(Layer):
                 "Construct the layer with `variant='sym'` or `allow_zero_in_degree=True`. For a "
                 "DGL graph without weights, you can also pass `dgl.add_self_loop(graph)`."
             )
-        return BoundOperator(graph, recipe, dtype, mode, kernel.backend)
+        M = BoundOperator(graph, recipe, dtype, mode, kernel.backend)
+        M.builtin_fuses = True
+        return M
 
 
 def _has_zero_in_degree(graph: Graph) -> bool:

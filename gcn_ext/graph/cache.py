@@ -67,12 +67,13 @@ def get(
         deferred: Takes the comparison on a GPU. A new result is kept only once that has passed.
         only_if_repeated: Only note a new key, for tensors that are large and usually come once.
     """
-    contents = None if mode.gpu or (only_if_repeated and key not in _entries) else digest(*tensors)
+    contents: object = None
     if (entry := _entries.get(key)) is not None:
         entry.last_use, entry.size = next(_clock), 0
-        if contents is not None and entry.contents == contents:
-            return entry.value
-        if mode.gpu and _are_alike(entry.contents, tensors):
+        if not mode.gpu:
+            if entry.contents == (contents := digest(*tensors)):
+                return entry.value
+        elif _are_alike(entry.contents, tensors):
             changes = [(copy != tensor).any() for copy, tensor in zip(entry.contents, tensors)]
             if not any_fails(changes, deferred):
                 return entry.value
@@ -81,13 +82,13 @@ def get(
         return make()
 
     with outside_inference_mode():
-        value = make()
-    copies = [t.detach().clone() for t in tensors] if mode.gpu else contents
+        value = make()  # first, as it refuses tensors that are too large to read
+    contents = [t.detach().clone() for t in tensors] if mode.gpu else contents or digest(*tensors)
     numbers = tensors[-1].numel() if tensors else 0
     if deferred is None:
-        _store(key, copies, value, owners, numbers)
+        _store(key, contents, value, owners, numbers)
     else:
-        deferred.if_passed.append(lambda: _store(key, copies, value, owners, numbers))
+        deferred.if_passed.append(lambda: _store(key, contents, value, owners, numbers))
     return value
 
 

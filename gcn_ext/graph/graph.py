@@ -354,10 +354,10 @@ class Graph(HasEdges):
         self.signed, self.origin, self.followed = graph.signed, graph.origin, followed
         self.matrices, self.memo, self._original = graph.matrices, graph.memo, graph
         self.held = graph.matrices is not None
-        if self.held and "held" not in graph.memo:
+        if self.held and "is registered" not in graph.memo:
             tensors, edges = (*graph.edges.tensors, graph.weight, graph.batch), graph.edges
             _held[_addresses(tensors), edges.kind, edges.num_src, edges.num_dst] = graph
-            graph.memo["held"] = True
+            graph.memo["is registered"] = True
         return self
 
     # What layers and operators ask of a graph.

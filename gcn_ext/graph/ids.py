@@ -40,6 +40,8 @@ def borrow(ids: Ids, mode: Mode) -> EdgeList:
     sizes, ends = ids.sizes or _count_nodes(ids, mode), _ends(ids)
     if mode.readable:
         _check(ends, sizes, ids.name)
+    if ends[0].dtype not in _UNSIGNED:  # torch does not index by narrower integers
+        ends = ends[0].long(), ends[1].long()
     return EdgeList(*ends, sizes, ids.kind)
 
 

@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 
 from gcn_ext.core.protocols import Side, Values
-from gcn_ext.kernels.sparse.cpu import first_ids
 
 Array = NDArray[Any]
 
@@ -71,7 +70,7 @@ class NumpyEdges:
             src, dst, values = src[others], dst[others], values[others]
         if diagonal is None or (isinstance(diagonal, float) and not diagonal):
             return src, dst, values
-        nodes, count = first_ids(self.num_dst), len(src)
+        nodes, count = np.arange(self.num_dst, dtype=np.int32), len(src)
         joined = np.empty(count + self.num_dst, values.dtype)
         joined[:count], joined[count:] = values, diagonal
         return np.concatenate((src, nodes)), np.concatenate((dst, nodes)), joined

@@ -124,16 +124,16 @@ def _outline(value: object) -> object:
     return samples, value.requires_grad and is_recording()
 
 
-def all_gather(value: object, group: Group, beside: object) -> list[object]:
+def all_gather(value: object, group: Group, on: object) -> list[object]:
     """Each rank's `value`. An error is sent as its message, since it may not pickle.
 
-    NCCL sends it through the current GPU, so that is set to the one of the tensor `beside`.
+    NCCL sends it through the current GPU, so if `on` is a tensor, its GPU is made current.
     """
     if isinstance(value, Exception):
         kind = next(kind for kind in (*BAD_INPUT, RuntimeError) if isinstance(value, kind))
         value = kind(str(value))
     found: list[object] = [None] * dist.get_world_size(group)
-    with torch.cuda.device_of(beside) if isinstance(beside, Tensor) else contextlib.nullcontext():
+    with torch.cuda.device_of(on) if isinstance(on, Tensor) else contextlib.nullcontext():
         dist.all_gather_object(found, value, group)
     return found
 

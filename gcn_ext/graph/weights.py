@@ -64,18 +64,16 @@ def check_weight(
     if not (count := weight.numel()):
         return False
     is_plain = mode.caches and not mode.gpu and type(weight) in PLAIN_TENSORS
-    if is_plain and count < NUMPY_BELOW and weight.dtype in NUMPY_TYPES:
+    if is_plain and count <= NUMPY_BELOW and weight.dtype in NUMPY_TYPES:
         array = np.frombuffer(bytes_of(weight), NUMPY_TYPES[weight.dtype])
-        low, high = array.item(array.argmin()), array.item(array.argmax())  # a NaN is both
+        # A NaN counts as both the least and the largest.
+        if array.item(array.argmin()) >= 0 and array.item(array.argmax()) <= _LARGEST:
+            return False
     else:
         values = weight.detach()
         low, high = torch.aminmax(values if values.dtype == torch.float64 else values.float())
-        if deferred is not None:
-            deferred.flags.append(((low >= 0) & (high <= _LARGEST)).logical_not())
+        if not any_fails([((low >= 0) & (high <= _LARGEST)).logical_not()], deferred):
             return False
-        low, high = torch.stack((low, high)).tolist()
-    if low >= 0 and high <= _LARGEST:
-        return False
     checks.finite(name, weight)
     return True
 

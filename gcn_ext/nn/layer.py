@@ -19,6 +19,11 @@ Activation = Callable[[Tensor], Tensor] | None
 Initializer = Callable[[Tensor], object] | None
 
 
+def count_propagated(x: Tensor, outputs: int | None) -> int:
+    """The numbers in each message, for a layer that propagates on its narrower side."""
+    return x.shape[:-2].numel() * min(x.shape[-1], outputs or x.shape[-1])
+
+
 class Layer(torch.nn.Module):
     """Mixed into each layer of both adapters."""
 
@@ -78,21 +83,19 @@ class Layer(torch.nn.Module):
             self._check_variant(variant)
         return variant_rule(str(variant), graph, degree)
 
-    def _builtin_waits(self) -> bool:
-        """Whether its built-in waits for a GPU at each call, so that our checks may too."""
+    def _may_wait(self) -> bool:
+        """Whether our checks may wait for a GPU, which is mostly where the built-in waits too."""
         return True
 
-    def _count_edges(self, given: object) -> int | None:
-        """The size of the framework's own graph, if that is what the caller has `given`."""
+    def _is_small_for_gpu(self, given: object, x: Tensor, mode: Mode) -> bool:
+        """Whether the caller has `given` a graph of the framework's that goes per edge there."""
         raise NotImplementedError
 
     def _mode_on_gpu(self, mode: Mode, given: object, x: Tensor) -> Mode:
         """On a small graph, a wait that the built-in lacks would cost more than caching saves."""
-        if not mode.caches or self.variant is not None or self._builtin_waits():
+        if not mode.caches or self.variant is not None or self._may_wait():
             return mode
-        edges, width = self._count_edges(given), x.numel() // max(x.shape[-2], 1)
-        is_small = edges is not None and mode.is_small_for_gpu(edges, width)
-        return mode.unchecked() if is_small else mode
+        return mode.unchecked() if self._is_small_for_gpu(given, x, mode) else mode
 
     def _variant_repr(self) -> str:
         return "" if self.variant is None else f", variant={self.variant!r}"

@@ -38,8 +38,7 @@ def prepare(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Mat
         recipe.lambda_max is not None and isinstance(recipe.lambda_max, Tensor)
     )
     # A GPU sums degrees in any order, so those from before deterministic mode will not do in it.
-    is_ordered = mode.gpu and torch.are_deterministic_algorithms_enabled()
-    key = (_by_content(graph, recipe, mode) if has_tensors else recipe), dtype, is_ordered
+    key = (_by_content(graph, recipe, mode) if has_tensors else recipe), dtype, mode.ordered
     matrices = graph.matrices if key[0] is not None else None
     found = None if matrices is None else matrices.get(key)
     if (shard := graph.edges.shard) is not None:  # assembling takes exchanges, so all ranks do it

@@ -41,6 +41,10 @@ class BoundOperator:
 
     transposed = False
     commutes = True
+    builtin_fuses = False  # whether the layer that ours replaces makes no messages either
+    # Whether that layer saves its input for the backward pass. If not, a caller may write to it,
+    # as in `h += layer(h, ...)`, so we save it only if we must.
+    builtin_saves_x = False
     observer: Route | None = None  # a route that shows each message to hooks or to an explainer
 
     def __init__(
@@ -67,6 +71,7 @@ class BoundOperator:
     def replace(self, matrix: Matrix | None, transposed: bool, mode: Mode) -> "BoundOperator":
         other = BoundOperator(self.graph, self.recipe, self.dtype, mode, self.framework, matrix)
         other.transposed, other.commutes, other.observer = transposed, self.commutes, self.observer
+        other.builtin_fuses = self.builtin_fuses
         return other
 
     def is_constant(self) -> bool:
@@ -124,9 +129,9 @@ class BoundOperator:
                 # a dense multiplication, a sparse one costs about 4, and reading a feature about 8.
                 surplus = max(edges.num_src - edges.num_dst, 0) / max(edges.size, 1)
                 saved = 4 * saved - surplus * inputs * (outputs + 8)
-        # Going first, the weight's gradient needs only `x`, which an activation keeps anyway. That
-        # saves a large tensor, or under the compiler a mask and a pass for the bias.
-        if saved == 0 and x.requires_grad and edges.shard is None:
+        # Going first, the weight's gradient needs `x`, which the activation before this layer keeps
+        # anyway. Going second, it needs M x as well. Compiled code also runs faster in this order.
+        if saved == 0 and self.builtin_saves_x and x.requires_grad and edges.shard is None:
             if self.mode.compiled or (self.mode.eager and 4 * x.numel() >= LARGE):
                 return True
         # Sums may lie outside float16's range, so multiplying them would lose the tensor cores.
@@ -144,7 +149,8 @@ class BoundOperator:
         return linear(sums, weight, bias, self.mode)
 
     def linear_of_step(self, x: Tensor, weight: Weight, bias: Bias) -> Tensor:
-        if self.mode.eager and 4 * x.numel() >= LARGE and recompute.applies(self, x, weight):
+        is_large = self.builtin_saves_x and self.mode.eager and 4 * x.numel() >= LARGE
+        if is_large and recompute.applies(self, x, weight):
             return recompute.LinearOfStep.apply(x, weight, bias, self)
         return self.linear_of_sums(self.step(x), weight, bias)
 

@@ -23,7 +23,7 @@ from gcn_ext.operator.assemble import Recipe
 from gcn_ext.operator.matrix import Matrix
 from gcn_ext.runtime.autocast import autocast_dtype
 from gcn_ext.runtime.autograd import Context, Gradients, is_recording
-from gcn_ext.runtime.mode import HAS_CUSTOM_OPS, Mode, find_mode, holds
+from gcn_ext.runtime.mode import HAS_CUSTOM_OPS, Mode, find_mode, sizes_satisfy
 
 if TYPE_CHECKING:
     from gcn_ext.operator.bound import BoundOperator
@@ -56,7 +56,7 @@ def takes_linear(x: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) -> 
     is_usual = x.dtype == weight.dtype == torch.float32 and (
         bias is None or bias.shape == weight.shape[:1]
     )
-    return is_usual and holds(x.numel() * weight.shape[0] >= linear.LARGE_FROM)
+    return is_usual and sizes_satisfy(x.numel() * weight.shape[0] >= linear.LARGE_FROM)
 
 
 def _is_one_list(edges: Edges, values: Tensor | None) -> bool:

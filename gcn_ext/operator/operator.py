@@ -108,7 +108,7 @@ class Operator(HasEdges):
         graph, recipe, dtype, matrix = self.graph, self._recipe, sum_dtype(dtype), None
         # Activation checkpointing needs its two runs to save the same tensors, so both assemble.
         reuses = mode.eager and not (self._learnable() and hooks_saved_tensors())
-        if self._matrices is not None and reuses:
+        if self._matrices is not None and reuses and not mode.ordered:
             if (matrix := self._matrices.get(dtype)) is None and mode.caches:
                 make = functools.partial(prepare, graph, recipe, dtype, mode)
                 matrix = remember(self._matrices, dtype, make)

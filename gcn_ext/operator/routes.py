@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from gcn_ext.core.scatter import column
-from gcn_ext.graph.edges import Edges
+from gcn_ext.core.scatter import axis, column
+from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.kernels.sparse import cpu, csr
 from gcn_ext.kernels.sparse.backend import Backend
 from gcn_ext.operator import batched, custom_ops, dense, product
 from gcn_ext.operator.matrix import Matrix
-from gcn_ext.runtime.mode import PLAIN_TENSORS, holds
+from gcn_ext.runtime.mode import PLAIN_TENSORS, sizes_satisfy
 
 if TYPE_CHECKING:
     from gcn_ext.operator.bound import BoundOperator
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 Route = Callable[["BoundOperator", Tensor], Tensor]
 
 _TINY_BELOW = 2**15  # edges times features
-_DENSE_FROM = (
-    4096  # edges; so many are faster as a dense matrix, if they join over half of all pairs
-)
+# From so many edges, a list that joins over half of all pairs is faster as a dense matrix.
+_DENSE_FROM = 4096
+_PIECE = 2**24  # numbers in the messages that are made at once
 
 
 def choose_route(M: "BoundOperator", x: Tensor) -> Route:
@@ -49,7 +49,7 @@ def choose_route(M: "BoundOperator", x: Tensor) -> Route:
     if not edges.is_list:
         return dense_matrix if matrix.reused and mode.kernel != "per_edge" else plain
     if mode.kernel == "per_edge" or (mode.gpu and _is_small_for_gpu(M, x)):
-        return per_entry if matrix.reused and mode.caches else plain
+        return plain_prepared if matrix.reused and mode.caches else plain
 
     per_feature = values is not None and edges.is_per_feature(values)
     if mode.kernel == "cpu" and not per_feature:
@@ -77,13 +77,14 @@ def choose_backend(M: "BoundOperator") -> Backend:
 def _is_tiny(M: "BoundOperator", x: Tensor) -> bool:
     """Whether its messages cost less than the call of a custom operator or autograd function."""
     is_tiny = M.graph.edges.size * x.numel() < _TINY_BELOW * x.shape[-2]
-    return not M.mode.gpu and (holds(is_tiny) if M.mode.compiled else is_tiny)
+    return not M.mode.gpu and (sizes_satisfy(is_tiny) if M.mode.compiled else is_tiny)
 
 
 def _is_small_for_gpu(M: "BoundOperator", x: Tensor) -> bool:
     """A `Graph` that is held is sorted once, and that pays at any size."""
     width = x.numel() // max(x.shape[-2], 1)
-    return not M.graph.held and M.mode.is_small_for_gpu(M.graph.edges.size, width)
+    graph, builtin_fuses = M.graph, M.builtin_fuses or M.graph.origin != "edge_index"
+    return not graph.held and M.mode.is_small_for_gpu(graph.edges.size, width, builtin_fuses)
 
 
 def _is_loaded(M: "BoundOperator", x: Tensor) -> bool:
@@ -118,10 +119,22 @@ def plain(M: "BoundOperator", x: Tensor) -> Tensor:
     return _with_factors(M, x, lambda h: edges.multiply(values, h, M.transposed))
 
 
-def per_entry(M: "BoundOperator", x: Tensor) -> Tensor:
-    """As `plain`, but in fewer operations, with the degrees and the loops multiplied in once."""
+def plain_prepared(M: "BoundOperator", x: Tensor) -> Tensor:
+    """As `plain` on a list, but with the degrees and the loops multiplied in once for all calls.
+
+    Deterministic mode brings graphs of any size here, so their messages are made in pieces.
+    """
     edges, entries = M.prepared().derived(_as_one_list)
-    return edges.multiply(entries, x, M.transposed)
+    step = max(_PIECE * x.shape[-2] // max(x.numel(), 1), 1)
+    if edges.size <= step:
+        return edges.multiply(entries, x, M.transposed)
+
+    def piece(start: int) -> Tensor:
+        src, dst = (ids[start : start + step] for ids in edges.tensors)
+        values = None if entries is None else entries.narrow(axis(entries), start, len(src))
+        return edges.with_ends(src, dst).multiply(values, x, M.transposed)
+
+    return functools.reduce(torch.add, map(piece, range(0, edges.size, step)))
 
 
 def dense_matrix(M: "BoundOperator", x: Tensor) -> Tensor:
@@ -132,7 +145,7 @@ def dense_list(M: "BoundOperator", x: Tensor) -> Tensor:
     return dense.multiply_list(x, M.prepared(), M.transposed, choose_backend(M))
 
 
-def _as_one_list(matrix: Matrix) -> tuple[Edges, Tensor | None]:
+def _as_one_list(matrix: Matrix) -> tuple[EdgeList, Tensor | None]:
     edges = matrix.edges.as_list()
     src, dst = edges.ends(matrix.has_diagonal)
     are_ones = all(part is None for part in matrix.factors)

@@ -16,7 +16,7 @@ from gcn_ext.graph.graph import Graph
 from gcn_ext.kernels.sparse import csr
 from gcn_ext.kernels.sparse.backend import Backend
 from gcn_ext.nn.drop_in import AnyLayer
-from gcn_ext.nn.layer import Activation, Layer
+from gcn_ext.nn.layer import Activation, Layer, count_propagated
 from gcn_ext.nn.modules import plain_linear
 from gcn_ext.operator.assemble import Recipe
 from gcn_ext.operator.bound import BoundOperator
@@ -155,13 +155,15 @@ class PyGLayer(Layer, MessagePassing):
     def _builtin_needs_one_set(self) -> bool:
         return self.variant is None and bool(self._multi_hop or self._adds_loops())
 
-    def _builtin_waits(self) -> bool:
-        """PyG waits to find a graph's own loops. With `cached` it does not, but we must."""
+    def _may_wait(self) -> bool:
+        """PyG waits to find a graph's own loops. `cached` needs our cache, and so a wait."""
         return bool(self._adds_loops() or getattr(self, "cached", False))
 
-    def _count_edges(self, given: object) -> int | None:
-        is_list = isinstance(given, Tensor) and given.layout == torch.strided
-        return given.numel() // 2 if is_list else None  # type: ignore[attr-defined]
+    def _is_small_for_gpu(self, given: object, x: Tensor, mode: Mode) -> bool:
+        if not isinstance(given, Tensor) or given.layout != torch.strided:
+            return False
+        width = count_propagated(x, getattr(self, "out_channels", None))
+        return mode.is_small_for_gpu(given.numel() // 2, width)
 
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:
         if (observed := hooks.observed(self, graph.origin != "edge_index")) is None:

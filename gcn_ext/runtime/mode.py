@@ -43,10 +43,15 @@ class Mode(NamedTuple):
     gpu: bool = False  # choose as on a GPU, where the host waits for each value that it reads
     kernel: Kernel = "per_edge"
     forced: bool = False  # `use_kernel` asks for fused kernels at any size
+    ordered: bool = False  # a GPU must add in a fixed order, as deterministic mode asks
 
-    def is_small_for_gpu(self, edges: int, width: int) -> bool:
-        """Whether a GPU would spend less on messages of that `width` than its host on sorting."""
-        return self.gpu and not self.forced and edges * width < GPU_FUSES_FROM
+    def is_small_for_gpu(self, edges: int, width: int, builtin_fuses: bool = False) -> bool:
+        """Whether a GPU would spend less on messages of that `width` than its host on sorting.
+
+        Beside a built-in that makes no messages, ours must also stay small in memory.
+        """
+        limit = GPU_FUSES_FROM / 16 if builtin_fuses else GPU_FUSES_FROM
+        return self.gpu and not self.forced and edges * width < limit
 
     def unchecked(self) -> "Mode":
         """This mode for a call that reads no value, and so never waits for a GPU."""
@@ -88,18 +93,17 @@ def find_mode(device: torch.device) -> Mode:
     gpu = kind != "cpu" or chosen in ("framework", "gpu")
     fuses = eager and chosen != "per_edge" and kind in ("cpu", "cuda")
     # cuSPARSE adds in any order, and torch does not object. It does make a scatter deterministic.
-    if gpu and chosen != "framework" and torch.are_deterministic_algorithms_enabled():
-        fuses = False
-    kernel: Kernel = ("framework" if gpu else "cpu") if fuses else "per_edge"
+    ordered = gpu and chosen != "framework" and torch.are_deterministic_algorithms_enabled()
+    kernel: Kernel = ("framework" if gpu else "cpu") if fuses and not ordered else "per_edge"
     caches, forced = eager and readable, chosen == "framework"
-    return Mode(eager, readable, caches, captured, traced, False, gpu, kernel, forced)
+    return Mode(eager, readable, caches, captured, traced, False, gpu, kernel, forced, ordered)
 
 
 def is_capturing(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
-def holds(condition: bool) -> bool:
+def sizes_satisfy(condition: bool) -> bool:
     """A comparison of sizes in compiled code. It is false if those depend on a tensor's values."""
     from torch.fx.experimental import symbolic_shapes  # which is slow to import
 

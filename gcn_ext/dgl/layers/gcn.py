@@ -75,7 +75,7 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         same_powers = DGL_NORM[self._norm][:2] == VARIANTS[variant][:2]
         return {} if self._norm == "both" or same_powers else {"norm": self._norm}
 
-    def _builtin_waits(self) -> bool:
+    def _may_wait(self) -> bool:
         return self._norm != "none"
 
     @entry

@@ -40,7 +40,7 @@ class _Relative(Relative, DGLLayer):
         graph = read_graph(given, weight, x, mode)
         return self._bind(graph, Recipe(self._rule(graph)), x.dtype, mode)
 
-    def _builtin_waits(self) -> bool:
+    def _may_wait(self) -> bool:
         """At most to look for nodes without in-edges, as we do too. `cached` needs the cache."""
         return getattr(self, "_cached", False)
 
@@ -79,7 +79,7 @@ class APPNPConv(_Relative, builtin.APPNPConv):
 
     _drop_in = DropIn(builtin.APPNPConv, _in_and_out_degrees)
 
-    def _builtin_waits(self) -> bool:
+    def _may_wait(self) -> bool:
         return True
 
     @entry

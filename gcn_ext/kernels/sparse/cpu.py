@@ -22,6 +22,7 @@ except ImportError:
 # MKL's CSR product is the faster one for narrow features, given enough entries to repay its set-up.
 _MKL = torch.backends.mkl.is_available()
 _MANY = 2**15
+_FEW = 2**13  # multiplications; fewer do not repay making a CSR tensor
 _COUNTING = np.arange(2**14, dtype=np.int32)  # slicing it is quicker than a new `arange`
 _CHECK_ORDER_FROM = 4096  # entries; fewer are sorted as quickly as they are checked
 
@@ -30,8 +31,7 @@ Array = NDArray[np.generic]
 Loaded = tuple[Tensor, Tensor, Tensor]  # a CSR matrix's pointers, columns and values
 
 
-def first_ids(size: int) -> Ids:
-    """0 to size - 1, to be read only."""
+def _arange(size: int) -> Ids:
     return _COUNTING[:size] if size <= len(_COUNTING) else np.arange(size, dtype=np.int32)
 
 
@@ -68,9 +68,9 @@ class BagLayout:
         if zero_loops:  # they are sorted into an extra last row, which is then cut off
             rows = np.where(rows == columns, np.int32(height), rows)
         if diagonal:
-            nodes = first_ids(diagonal)
+            nodes = _arange(diagonal)
             rows, columns = np.concatenate((rows, nodes)), np.concatenate((columns, nodes))
-        pointers, columns, order = _by_row(rows, columns, first_ids(len(rows)), height + zero_loops)
+        pointers, columns, order = _by_row(rows, columns, _arange(len(rows)), height + zero_loops)
         if zero_loops:
             pointers, columns, order = pointers[:-1], columns[: pointers[-2]], order[: pointers[-2]]
         self.pointers, self.columns = torch.from_numpy(pointers), torch.from_numpy(columns)
@@ -94,7 +94,7 @@ def _multiply(x: Tensor, matrix: Loaded, piece: bool = False) -> Tensor:
     count, width = pointers.numel() - 1, x.shape[1]
     if not piece and count * width * x.itemsize >= buffers.LARGE:
         return buffers.by_rows(functools.partial(_some_rows, x, matrix), count, width, x)
-    if x.dtype is torch.float64 and values.numel() * width >= _MANY:  # `embedding_bag` is slow
+    if x.dtype is torch.float64 and values.numel() * width >= _FEW:  # `embedding_bag` is slow
         if width > 16 or not _MKL:
             return torch.sparse.mm(csr.matrix(*matrix, (count, len(x))), x, "sum")
     elif width > 7 or not _MKL or values.numel() <= max(4 * count, _MANY):

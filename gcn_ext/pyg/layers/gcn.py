@@ -115,5 +115,6 @@ class GCNConv(PyGLayer, builtin.GCNConv):
         """
         h, pair = self._read_sources(x)
         M = self._operator(h, edge_index, edge_weight, degree, pair)
+        M.builtin_saves_x = self.variant is None
         (weight,) = self._weights((member(self, "lin"),), h)
         return self._result(filters.gcn(M, h, weight, member(self, "bias")), h, self.activation)
