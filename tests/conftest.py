@@ -135,8 +135,14 @@ def seeded():
 def as_large(request, monkeypatch):
     """The tests' graphs are so tiny that they would otherwise miss the routes of larger ones."""
     if "tiny" not in request.node.name:
-        monkeypatch.setattr("gcn_ext.operator.routes._TINY_BELOW", 0)
+        monkeypatch.setattr("gcn_ext.operator.routes.TINY_BELOW", 0)
         monkeypatch.setattr("gcn_ext.operator.routes._DENSE_FROM", 0)
+
+
+@pytest.fixture
+def no_shortcut(monkeypatch):
+    """Small graphs take the general way, as large ones do."""
+    monkeypatch.setattr("gcn_ext.operator.small.NUMPY_BELOW", 0)
 
 
 @pytest.fixture

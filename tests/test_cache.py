@@ -23,7 +23,7 @@ import gcn_ext
 from gcn_ext import Graph, reference
 from gcn_ext.core import eigen
 from gcn_ext.graph import cache
-from gcn_ext.operator import assemble
+from gcn_ext.operator import assemble, small
 
 NAMES = [name for name in INSTALLED if INSTALLED[name]]
 WRITES = {
@@ -203,6 +203,13 @@ def spy(name, module=assemble):
 
 
 @contextlib.contextmanager
+def preparations():
+    """A spy on the normalising of a graph, by the general way or the shortcut for small ones."""
+    with spy("normalise") as found, mock.patch.object(small, "normalise", found):
+        yield found
+
+
+@contextlib.contextmanager
 def allocations():
     """The bytes that the block leaves allocated, and the largest tensor that it makes."""
     found = {}
@@ -226,7 +233,7 @@ def placed(adapter, n=12, edges=40):
 
 def test_layers_share_one_prepared_graph(fused):
     inputs, model = placed(fused), fused.ready(fused.module.GCN(2, 2, 3))
-    with spy("assemble") as assemble:
+    with preparations() as assemble:
         for _ in range(2):
             fused.call(model, *inputs).sum().backward()
         assert assemble.call_count == 1
@@ -451,7 +458,7 @@ def test_two_sets_of_weights_in_turn_are_each_prepared_once(adapter):
     adapter = adapter._replace(device="cpu")
     x, graph, weight = placed(adapter, 500, 5000)
     layer = adapter.gcn(2, 2, torch.float32, variant="sym")
-    with spy("assemble") as assemble:
+    with preparations() as assemble:
         for each in [weight.float(), weight.float() + 1] * 2:
             adapter.call(layer, x.float(), graph, each).sum().backward()
     assert assemble.call_count == 2
@@ -459,7 +466,7 @@ def test_two_sets_of_weights_in_turn_are_each_prepared_once(adapter):
 
 def test_188_small_graphs_in_turn_are_each_prepared_once(adapter):
     layer, kept = adapter.gcn(2, 2), [placed(adapter, 10 + i % 19)[:2] for i in range(188)]
-    with spy("assemble") as assemble:
+    with preparations() as assemble:
         for inputs in kept * 2:
             adapter.call(layer, *inputs)
     assert assemble.call_count == 188
@@ -474,7 +481,7 @@ def test_104_relations_are_each_prepared_once(formats):
     graph, x = dgl.heterograph(ends, {"a": 12, "b": 12}), {k: torch.randn(12, 2) for k in "ab"}
     model = dgl.nn.HeteroGraphConv({name: dgl.nn.GraphConv(2, 2) for name in graph.etypes})
     wanted, model, graph = model(graph, x), gcn_ext.convert(model), graph.formats(formats)
-    with spy("assemble") as assemble:
+    with preparations() as assemble:
         for _ in range(2):
             torch.testing.assert_close(model(graph, x), wanted, rtol=0, atol=1e-4)
     assert assemble.call_count == 104
@@ -494,7 +501,7 @@ def test_a_held_graph_hashes_nothing_and_outlives_the_cache(adapter):
     (n, edges, weight), model = random_graph(), adapter.ready(adapter.module.ChebNet(2, 2, 2))
     graph = Graph(edges, weight, batch=torch.zeros(n, dtype=torch.long)).to(adapter.device)
     x = torch.randn(n, 2, device=adapter.device).double()
-    with spy("assemble") as assemble, spy("digest", cache) as digest:
+    with preparations() as assemble, spy("digest", cache) as digest:
         for _ in range(2):
             adapter.call(model, graph.operator() @ x, graph).sum().backward()
             gcn_ext.clear_cache()
@@ -589,10 +596,16 @@ def test_loader_workers_inherit_a_warm_cache(adapter):
         "operator.assemble.assemble",
         "graph.cache._store",
         "operator.product._load",
+        "operator.small.normalise",
+        "operator.small.cpu.load_arrays",
     ],
 )
 @pytest.mark.parametrize("nth", [1, 2])
-def test_an_interrupt_while_preparing_leaves_nothing_half_done(fused, where, nth):
+def test_an_interrupt_while_preparing_leaves_nothing_half_done(fused, where, nth, request):
+    if "small" not in where:
+        request.getfixturevalue("no_shortcut")
+    elif (fused.route, fused.device) != ("auto", "cpu"):
+        pytest.skip("only the CPU's own kernel has that shortcut")
     layer, original, calls = (
         fused.gcn(2, 2, variant="rw"),
         pkgutil.resolve_name(f"gcn_ext.{where}"),

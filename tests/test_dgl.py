@@ -10,12 +10,12 @@ from adapters import close, expected, same_function
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import PATH, VARIANTS, batches, graphs, random_graph
+from test_cache import preparations
 from torch.nn.utils import prune
 
 import gcn_ext
 from gcn_ext import dgl as ours
 from gcn_ext import reference
-from gcn_ext.operator import assemble as assembly
 
 pytestmark = [pytest.mark.dgl, pytest.mark.filterwarnings("ignore:lambda_max is not provided")]
 NORMS = ["both", "left", "right", "none"]
@@ -294,7 +294,7 @@ def test_a_variant_works_on_a_relation_within_one_node_type():
 def test_the_relations_of_a_heterograph_are_prepared_once_and_follow_changes():
     graph = dgl.heterograph({("u", "knows", "u"): tuple(PATH), ("u", "buys", "i"): ([0], [0])})
     layer, x = ours.GraphConv(3, 2, variant="sym"), torch.randn(3, 3)
-    with mock.patch.object(assembly, "assemble", wraps=assembly.assemble) as assemble:
+    with preparations() as assemble:
         for change in range(4):
             if change == 3:
                 graph.add_edges([0], [2], etype="knows")

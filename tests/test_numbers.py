@@ -196,6 +196,7 @@ def test_a_bias_may_be_wider_than_the_weights(adapter, k, width):
 @pytest.mark.parametrize("width", [(5, 3), (3, 3), (3, 5)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.usefixtures("no_shortcut")
 def test_the_means_for_large_inputs(adapter, nodes, width, dtype, onednn):
     """Both kinds of large dense product, and results made in pieces, with thresholds lowered."""
     graph, layer = (
@@ -262,7 +263,7 @@ def test_the_side_on_which_a_block_propagates(fused, sizes, width, transformed):
 @pytest.mark.parametrize("kind", ["gcn", "cheb", "temporal", "sparse features"])
 @pytest.mark.parametrize("means", ["small", "large", "oneDNN"])
 def test_gradients_are_laid_out_like_their_parameters(adapter, width, kind, means, monkeypatch):
-    monkeypatch.setattr(dense, "_COPY_FROM", 1)
+    monkeypatch.setattr(dense, "COPY_FROM", 1)
     monkeypatch.setattr(dense, "LARGE_FROM", 2**60 if means == "small" else 1)
     monkeypatch.setattr(large, "HAS_FAST_ONEDNN", means == "oneDNN")
     x = torch.randn((2, 300, width[0], 3) if kind == "temporal" else (300, width[0]))
@@ -465,6 +466,7 @@ def test_a_large_product_is_right_and_repeats_its_bits(sizes):
 
 @pytest.mark.pyg
 @pytest.mark.parametrize("width", [8, 16])
+@pytest.mark.usefixtures("no_shortcut")
 def test_a_large_layer_keeps_no_propagated_features_for_its_backward_pass(width):
     """With 8 features they are constant, and with 16 they need a gradient."""
     layer, edges = gcn_ext.pyg.GCNConv(width, 16).double(), random_graph().edge_index
@@ -486,6 +488,7 @@ def test_a_large_layer_keeps_no_propagated_features_for_its_backward_pass(width)
 
 
 @pytest.mark.parametrize("learnable", [False, True])
+@pytest.mark.usefixtures("no_shortcut")
 def test_a_large_input_may_be_written_to_where_the_builtin_allows_it(adapter, learnable):
     own = adapter.gcn(4, 4, **{"variant": "sym"} if adapter.name == "pyg" else {})
     edges = torch.stack([torch.arange(12), torch.arange(12).roll(1)])

@@ -1,16 +1,21 @@
 """No fast path changes where a NaN or an infinity ends up, and no size makes a call run away."""
 
 import itertools
+import math
+from unittest import mock
 
 import pytest
 import torch
-from adapters import close, parameters
-from strategies import PATH, random_graph
+from adapters import close, expected, parameters, same_function
+from hypothesis import given
+from hypothesis import strategies as st
+from strategies import PATH, graphs, random_graph
 from test_cache import allocations
 from test_numbers import bag_of_words
 
 import gcn_ext
 from gcn_ext import Graph
+from gcn_ext.operator import bound, small
 
 GRAPHS = {
     "all pairs": torch.tensor(list(itertools.permutations(range(1, 20), 2))).T,
@@ -28,7 +33,10 @@ def spoiled(t):
 
 @each_graph
 @each_value
-def test_39_a_bad_feature_stays_on_its_isolated_node(every_route, edges, value):
+@pytest.mark.parametrize("shortcut", [False, True])
+def test_39_a_bad_feature_stays_on_its_isolated_node(every_route, edges, value, shortcut, request):
+    if not shortcut:
+        request.getfixturevalue("no_shortcut")
     layer, x = every_route.gcn(4, 4, variant="sym"), torch.randn(20, 4).double()
     wanted = every_route(layer, x, edges)
     x[0, 1] = value
@@ -104,3 +112,53 @@ def test_50_too_many_terms_to_interpolate_are_refused(adapter):
     ):
         with pytest.raises(ValueError, match="`K` must be at most 4,096"):
             make(100_000)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@given(graphs(zeros=True), st.integers(0, 3), st.booleans(), st.integers(1, 4))
+def test_the_shortcut_for_small_graphs_gives_the_general_ways_bits(
+    adapter, dtype, graph, k, has_variant, width
+):
+    options = {"variant": "laplacian_rw" if k else "sym"} if has_variant else {}
+    if adapter.name == "dgl" and not k:
+        options["allow_zero_in_degree"] = True
+    layer = (
+        adapter.cheb(2, width, k, dtype, **options)
+        if k
+        else adapter.gcn(2, width, dtype, **options)
+    )
+    x = graph.features(2).to(dtype)
+    weight = None if graph.weight is None else graph.weight.detach().to(dtype)
+
+    def step():
+        out = adapter(layer, x, graph.edge_index, weight)
+        return out, *torch.autograd.grad(out.sin().sum(), [x, *layer.parameters()])
+
+    with mock.patch("gcn_ext.operator.routes._DENSE_FROM", math.inf):
+        with mock.patch.object(small, "read_graph", return_value=None):
+            wanted = step()
+        with mock.patch.object(bound, "prepare", wraps=bound.prepare) as general:
+            found = step()
+    assert general.called == (not graph.edge_index.numel() or adapter.device != "cpu")
+    for pair in zip(found, wanted):
+        close(*pair, 0 if adapter.device == "cpu" else 1e-4)
+
+
+@pytest.mark.parametrize("k", [0, 3])
+@pytest.mark.parametrize("width", [2, 5])
+def test_a_tiny_graph_with_batched_features(adapter, k, width):
+    layer = (
+        adapter.cheb(3, width, k, variant="laplacian_rw")
+        if k
+        else adapter.gcn(3, width, variant="rw")
+    )
+    (n, edges, weight), x = random_graph(), torch.randn(4, 12, 3).double().requires_grad_()
+    graph, order = adapter.graph(edges, n), (0, int(adapter.name == "dgl"))
+
+    def run():
+        given = x.transpose(*order).to(adapter.device)
+        return adapter.call(layer, given, graph, weight.to(adapter.device)).transpose(*order).cpu()
+
+    with torch.inference_mode():  # what this call keeps must serve the training step below
+        run()
+    same_function(run(), expected(layer, x, edges, weight), [x, *layer.parameters()])

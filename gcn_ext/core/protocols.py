@@ -9,6 +9,9 @@ from torch import Tensor
 # Values of nodes or edges: a tensor, a NumPy array, one float for all of them, or None.
 Values: TypeAlias = Any
 Side = Literal["in", "out"]
+# "square" joins one set of nodes to itself, and "bipartite" joins two. In a "block", which is DGL's
+# word, the destinations are the first of the sources.
+Kind = Literal["square", "block", "bipartite"]
 Scalar = float | Tensor
 # A layer's weight as [out, in], or a function, for a module that does more than multiply by one.
 Weight = Tensor | Callable[[Tensor], Tensor]
@@ -22,7 +25,10 @@ Basis = Callable[[int], tuple[float, float, float]]
 class EdgesLike(Protocol):
     """The primitives over which normalisation is written."""
 
+    num_src: int
     num_dst: int
+    size: int  # the number of edges
+    kind: Kind
     has_loops: bool  # false only if it is known that there is no self-loop
 
     def where(self, condition: Values, yes: Values, no: Values) -> Values:

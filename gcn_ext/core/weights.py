@@ -6,12 +6,24 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from gcn_ext.core.protocols import Bias, OperatorLike, Scalar, Weight
+from gcn_ext.core.protocols import Bias, EdgesLike, OperatorLike, Scalar, Weight
 
 # One weight for each term of a filter, or a single one for all the terms side by side.
 Weights = list[Weight] | Weight
 
 _CONCATENATE_BELOW = 2**16  # numbers in a term; so few cost less to copy than to multiply apart
+
+
+def columns_spared(weight: Tensor, terms: int, steps: float, edges: EdgesLike | None) -> float:
+    """What `OperatorLike.weight_first` saves, in columns of a sparse product."""
+    outputs, inputs = weight.shape
+    spared = inputs // terms - steps * outputs
+    if edges is None or edges.kind == "square":
+        return spared
+    # Going first, the weight is also applied to a block's surplus sources. In units of a dense
+    # multiplication, a sparse one costs about 4, and reading a feature about 8.
+    surplus = max(edges.num_src - edges.num_dst, 0) / max(edges.size, 1)
+    return spared - surplus * inputs * (outputs + 8) / 4
 
 
 def each_linear(M: OperatorLike, x: Tensor, weights: Weights, count: int) -> Sequence[Tensor]:

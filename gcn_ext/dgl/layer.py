@@ -1,5 +1,7 @@
 """What the DGL layers share. `torch.compile` cannot trace a DGL graph, so it runs them eagerly."""
 
+from typing import Any
+
 import dgl
 import torch
 from torch import Tensor
@@ -7,13 +9,14 @@ from torch import Tensor
 from gcn_ext import checks
 from gcn_ext.core.protocols import Bias, Weight
 from gcn_ext.dgl import kernel
-from gcn_ext.graph.dgl_graphs import DGLGraph
+from gcn_ext.graph.dgl_graphs import DGLGraph, read_ids
 from gcn_ext.graph.graph import Graph
 from gcn_ext.nn.layer import Activation, Layer, count_propagated
 from gcn_ext.nn.modules import plain_linear
+from gcn_ext.operator import small
 from gcn_ext.operator.assemble import Recipe
 from gcn_ext.operator.bound import BoundOperator
-from gcn_ext.runtime.mode import Mode
+from gcn_ext.runtime.mode import USUAL, Mode, find_mode
 
 
 class ArgumentError(ValueError, dgl.DGLError):
@@ -49,6 +52,20 @@ class DGLLayer(Layer):
         width = count_propagated(x, getattr(self, "_out_feats", None))
         is_own = isinstance(given, dgl.DGLGraph)
         return is_own and mode.is_small_for_gpu(given.num_edges(), width, builtin_fuses=True)
+
+    def _small_graph(
+        self, x: Tensor, given: DGLGraph, weight: Tensor | None, pair: bool = False
+    ) -> Any:
+        """A `small.SmallGraph`, which conventions take for a `Graph`, if that shortcut applies."""
+        if (mode := find_mode(x.device)) is not USUAL or not isinstance(given, dgl.DGLGraph):
+            return None
+        tensors, form, sizes, kind, *_ = read_ids(given, mode)
+        if form != "src_dst" or sizes is None or sizes[0] != x.shape[-2]:
+            return None
+        kind = "bipartite" if pair and kind == "square" else kind
+        graph = small.read_graph(tensors, False, sizes, kind, weight, x)
+        may_refuse = not self._allow_zero_in_degree and self.variant is None
+        return None if graph and may_refuse and graph.has_zero_in_degree() else graph
 
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:
         may_refuse = not self._allow_zero_in_degree and self.variant is None

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from gcn_ext.core.protocols import Side
+from gcn_ext.core.protocols import Kind, Side
 from gcn_ext.core.scatter import column
 from gcn_ext.graph.edge_list import EdgeList
-from gcn_ext.graph.edges import Edges, Kind
+from gcn_ext.graph.edges import Edges
 from gcn_ext.runtime.autocast import full_precision
 from gcn_ext.runtime.mode import Mode
 

@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 from torch import Tensor
 
 from gcn_ext import checks
+from gcn_ext.core.protocols import Kind
 from gcn_ext.graph import cache, validation
-from gcn_ext.graph.edges import Kind
 from gcn_ext.graph.ids import Form, Ids
 from gcn_ext.runtime.mode import Mode
 

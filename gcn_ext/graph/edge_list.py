@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from gcn_ext.core.protocols import Side, Values
+from gcn_ext.core.protocols import Kind, Side, Values
 from gcn_ext.core.scatter import column, concatenate, gather, scatter_max, scatter_sum
-from gcn_ext.graph.edges import Edges, Kind
+from gcn_ext.graph.edges import Edges
 from gcn_ext.runtime.autograd import remember
 from gcn_ext.runtime.mode import Mode
 

@@ -1,12 +1,12 @@
 """What every kind of edges supplies: an edge list, a dense matrix and a shard."""
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Literal, cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
 
-from gcn_ext.core.protocols import Side, Values
+from gcn_ext.core.protocols import Kind, Side, Values
 from gcn_ext.core.scatter import scatter_max
 from gcn_ext.graph.numpy_edges import NumpyEdges
 from gcn_ext.runtime.autograd import Memo
@@ -15,10 +15,6 @@ from gcn_ext.runtime.mode import Mode
 if TYPE_CHECKING:
     from gcn_ext.graph.edge_list import EdgeList
     from gcn_ext.graph.shard import Shard
-
-# "square" joins one set of nodes to itself, and "bipartite" joins two. In a "block", which is DGL's
-# word, the destinations are the first of the sources.
-Kind = Literal["square", "block", "bipartite"]
 
 
 class Edges(ABC):

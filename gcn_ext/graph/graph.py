@@ -10,12 +10,13 @@ from torch import Tensor
 
 import gcn_ext
 from gcn_ext import checks
+from gcn_ext.core.protocols import Kind
 from gcn_ext.graph import cache, dgl_graphs, matrices, validation, weights
 from gcn_ext.graph import ids as reading
 from gcn_ext.graph.deferred import DeferredChecks
 from gcn_ext.graph.dense_edges import SPARSE_BELOW, DenseEdges
 from gcn_ext.graph.edge_list import EdgeList
-from gcn_ext.graph.edges import Edges, Kind
+from gcn_ext.graph.edges import Edges
 from gcn_ext.graph.ids import Ids, Origin
 from gcn_ext.graph.weights import Followed, WeightLayout, follow, is_constant
 from gcn_ext.runtime.autograd import Memo, outside_inference_mode, remember

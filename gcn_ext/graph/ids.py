@@ -3,16 +3,14 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from gcn_ext.core.protocols import Kind
 from gcn_ext.graph import validation
 from gcn_ext.graph.deferred import DeferredChecks, any_fails
 from gcn_ext.graph.edge_list import EdgeList
-from gcn_ext.graph.edges import Kind
-from gcn_ext.graph.memory import bytes_of
-from gcn_ext.graph.numpy_edges import NUMPY_BELOW, NumpyEdges
+from gcn_ext.graph.numpy_edges import NUMPY_BELOW, read_edges
 from gcn_ext.runtime.mode import Mode
 
 # "src_dst" and "dst_src" are one [2, E] tensor or its two rows. "csr" and "csc" are pointers and
@@ -20,8 +18,6 @@ from gcn_ext.runtime.mode import Mode
 Form = Literal["src_dst", "dst_src", "csr", "csc"]
 # PyG adds self-loops differently to each of these, so a graph remembers which one it came as.
 Origin = Literal["edge_index", "torch.sparse", "SparseTensor"]
-
-_UNSIGNED = {torch.int64: np.uint64, torch.int32: np.uint32}
 
 
 class Ids(NamedTuple):
@@ -40,7 +36,7 @@ def borrow(ids: Ids, mode: Mode) -> EdgeList:
     sizes, ends = ids.sizes or _count_nodes(ids, mode), _ends(ids)
     if mode.readable:
         _check(ends, sizes, ids.name)
-    if ends[0].dtype not in _UNSIGNED:  # torch does not index by narrower integers
+    if ends[0].dtype not in (torch.int64, torch.int32):  # torch does not index by narrower integers
         ends = ends[0].long(), ends[1].long()
     return EdgeList(*ends, sizes, ids.kind)
 
@@ -50,7 +46,8 @@ def copy(ids: Ids, mode: Mode, deferred: DeferredChecks | None) -> EdgeList:
     count = ids.tensors[-1].shape[-1]
     sizes = ids.sizes or _count_nodes(ids, mode)
     validation.size(ids.name, count + max(sizes))
-    if not mode.gpu and 0 < count < NUMPY_BELOW and (small := _copy_in_numpy(ids, count, sizes)):
+    is_small = not mode.gpu and 0 < count < NUMPY_BELOW and ids.form in ("src_dst", "dst_src")
+    if is_small and (small := read_edges(ids.tensors, ids.form == "dst_src", sizes, ids.kind)):
         ends = torch.from_numpy(small.src), torch.from_numpy(small.dst)
         edges = EdgeList(*ends, sizes, ids.kind, small.has_loops, True, True)
         edges.in_numpy = small
@@ -61,23 +58,6 @@ def copy(ids: Ids, mode: Mode, deferred: DeferredChecks | None) -> EdgeList:
     src, dst = (t.to(torch.int32, copy=True, memory_format=torch.contiguous_format) for t in ends)
     has_loops = mode.gpu or bool((src.numpy() == dst.numpy()).any())
     return EdgeList(src, dst, sizes, ids.kind, has_loops, checked=True, on_host=not mode.gpu)
-
-
-def _copy_in_numpy(ids: Ids, count: int, sizes: tuple[int, int]) -> NumpyEdges | None:
-    """None if the ids are in a rarer form, or may be out of range."""
-    tensors, form = ids[:2]
-    if (unsigned := _UNSIGNED.get(tensors[0].dtype)) is None or form not in ("src_dst", "dst_src"):
-        return None
-    both = np.frombuffer(b"".join(map(bytes_of, tensors)), unsigned)
-    # Read without a sign, a negative id is too large as well. `argmax` is quicker than `max`.
-    largest = both.item(both.argmax())
-    if largest >= sizes[0]:
-        return None
-    both = both.astype(np.int32)
-    src, dst = (both[:count], both[count:]) if form == "src_dst" else (both[count:], both[:count])
-    if largest >= sizes[1] and dst.item(dst.argmax()) >= sizes[1]:
-        return None
-    return NumpyEdges(src, dst, sizes)
 
 
 def _ends(ids: Ids) -> tuple[Tensor, Tensor]:

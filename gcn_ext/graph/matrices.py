@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from gcn_ext import checks
-from gcn_ext.graph.edges import Kind
+from gcn_ext.core.protocols import Kind
 from gcn_ext.graph.ids import Form, Ids, Origin
 from gcn_ext.runtime.mode import find_mode
 

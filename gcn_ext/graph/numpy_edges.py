@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from gcn_ext.core.protocols import Side, Values
+from gcn_ext.core.protocols import Kind, Side, Values
+from gcn_ext.graph.memory import bytes_of
 
 Array = NDArray[Any]
 
@@ -17,13 +19,35 @@ NUMPY_BELOW = 4096  # edges
 NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
 
 
+_UNSIGNED = {torch.int64: np.uint64, torch.int32: np.uint32}
+
+
+def read_edges(
+    ids: tuple[Tensor, ...], reverse: bool, sizes: tuple[int, int], kind: Kind
+) -> "NumpyEdges | None":
+    """A copy of one [2, E] tensor or its two rows. It is None if some id may be out of range."""
+    if (unsigned := _UNSIGNED.get(ids[0].dtype)) is None or max(sizes) >= 2**31 - NUMPY_BELOW:
+        return None
+    both = np.frombuffer(b"".join(map(bytes_of, ids)), unsigned)
+    # Read without a sign, a negative id is too large as well. `argmax` is quicker than `max`.
+    largest, count = both.item(both.argmax()), len(both) // 2
+    if largest >= max(sizes):
+        return None
+    both = both.astype(np.int32)
+    src, dst = (both[count:], both[:count]) if reverse else (both[:count], both[count:])
+    if largest >= min(sizes) and (src[src.argmax()] >= sizes[0] or dst[dst.argmax()] >= sizes[1]):
+        return None
+    return NumpyEdges(src, dst, sizes, kind)
+
+
 class NumpyEdges:
-    """An `EdgesLike` over arrays of one dimension. It shares its ids with an `EdgeList`."""
+    """An `EdgesLike` over arrays of one dimension."""
 
     where: Any = staticmethod(np.where)
 
-    def __init__(self, src: Array, dst: Array, sizes: tuple[int, int]) -> None:
+    def __init__(self, src: Array, dst: Array, sizes: tuple[int, int], kind: Kind) -> None:
         self.src, self.dst, (self.num_src, self.num_dst) = src, dst, sizes
+        self.size, self.kind = len(src), kind
         self.has_loops = b"\1" in (src == dst).tobytes()  # several times as quick as `any`
 
     def ones(self, dtype: torch.dtype) -> Array:

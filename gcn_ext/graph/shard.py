@@ -10,9 +10,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from gcn_ext.checks import BAD_INPUT
+from gcn_ext.core.protocols import Kind
 from gcn_ext.core.scatter import axis
 from gcn_ext.graph.edge_list import EdgeList
-from gcn_ext.graph.edges import Kind
 from gcn_ext.runtime.autograd import Context, Gradients, is_recording, release
 from gcn_ext.runtime.mode import find_mode
 

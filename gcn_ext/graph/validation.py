@@ -15,7 +15,7 @@ from gcn_ext.checks import (
     numbers,
     vector,
 )
-from gcn_ext.graph.edges import Kind
+from gcn_ext.core.protocols import Kind
 from gcn_ext.runtime.mode import Mode, find_mode
 
 MAX_SIZE = 2**31 - 1

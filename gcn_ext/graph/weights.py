@@ -12,7 +12,7 @@ from gcn_ext.graph.deferred import DeferredChecks, any_fails
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.matrices import read_sparse
 from gcn_ext.graph.memory import bytes_of
-from gcn_ext.graph.numpy_edges import NUMPY_BELOW, NUMPY_TYPES
+from gcn_ext.graph.numpy_edges import NUMPY_BELOW, NUMPY_TYPES, Array
 from gcn_ext.runtime.autograd import is_recording
 from gcn_ext.runtime.mode import PLAIN_TENSORS, Mode
 
@@ -65,9 +65,7 @@ def check_weight(
         return False
     is_plain = mode.caches and not mode.gpu and type(weight) in PLAIN_TENSORS
     if is_plain and count <= NUMPY_BELOW and weight.dtype in NUMPY_TYPES:
-        array = np.frombuffer(bytes_of(weight), NUMPY_TYPES[weight.dtype])
-        # A NaN counts as both the least and the largest.
-        if array.item(array.argmin()) >= 0 and array.item(array.argmax()) <= _LARGEST:
+        if read_usual_weight(weight) is not None:
             return False
     else:
         values = weight.detach()
@@ -76,6 +74,13 @@ def check_weight(
             return False
     checks.finite(name, weight)
     return True
+
+
+def read_usual_weight(weight: Tensor) -> Array | None:
+    """A view of a few weights on the CPU, unless some are negative, NaN or beyond float32."""
+    array = np.frombuffer(bytes_of(weight), NUMPY_TYPES[weight.dtype])
+    is_usual = array.item(array.argmin()) >= 0 and array.item(array.argmax()) <= _LARGEST
+    return array if is_usual else None
 
 
 def check_batch(batch: Tensor, edges: EdgeList, mode: Mode) -> None:

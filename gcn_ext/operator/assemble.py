@@ -19,7 +19,7 @@ from gcn_ext.operator.matrix import Matrix
 from gcn_ext.runtime.autograd import outside_inference_mode
 from gcn_ext.runtime.mode import Mode
 
-_MOST_MATRICES = 8  # for one graph, since a λ or a `degree` may be new at every call
+MOST_MATRICES = 8  # for one graph, since a λ or a `degree` may be new at every call
 
 
 class Recipe(NamedTuple):
@@ -56,7 +56,7 @@ def prepare(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Mat
             )
         matrix = assemble(graph, recipe, dtype, mode)
     matrix.reused, matrix.shares_layout = True, graph.weight is not None
-    if len(matrices) >= _MOST_MATRICES:
+    if len(matrices) >= MOST_MATRICES:
         matrices.pop(list(matrices)[0], None)  # noqa: RUF015 (an iterator is not thread-safe)
     matrices[key] = matrix
     edges, weight = graph.edges, graph.weight

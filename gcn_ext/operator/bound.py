@@ -10,6 +10,7 @@ from torch import Tensor
 from gcn_ext.core.conventions import MONOMIAL, UNNORMALISED
 from gcn_ext.core.protocols import Basis, Bias, Coefficients, Scalar, Term, Weight
 from gcn_ext.core.scatter import sum_dtype
+from gcn_ext.core.weights import columns_spared
 from gcn_ext.graph import cache, features
 from gcn_ext.graph.graph import Graph
 from gcn_ext.graph.weights import is_constant
@@ -23,6 +24,8 @@ from gcn_ext.operator.matrix import Matrix
 from gcn_ext.operator.routes import Route, choose_route
 from gcn_ext.runtime.autocast import autocast_dtype
 from gcn_ext.runtime.mode import Mode
+
+_PLAIN_BELOW = 2**22  # multiplications; with fewer, no other means repays the question
 
 
 class BoundOperator:
@@ -117,18 +120,12 @@ class BoundOperator:
         """On a shard it depends on the widths alone, so that all ranks agree."""
         if not self.commutes or not isinstance(weight, Tensor):
             return builtin
-        (outputs, inputs), graph = weight.shape, self.graph
-        saved = inputs // terms - steps * outputs  # columns that the sparse product is spared
-        if graph.weight is not None and graph.per_feature:
-            return saved > 0  # DGL's weights per feature fit the narrower side
-        if (edges := graph.edges).kind != "square":
-            if x.layout != torch.strided:
-                return True
-            if self.mode.eager:
-                # Going first, the weight is also applied to a block's surplus sources. In units of
-                # a dense multiplication, a sparse one costs about 4, and reading a feature about 8.
-                surplus = max(edges.num_src - edges.num_dst, 0) / max(edges.size, 1)
-                saved = 4 * saved - surplus * inputs * (outputs + 8)
+        graph, edges = self.graph, self.graph.edges
+        if graph.weight is not None and graph.per_feature:  # which fit the narrower side
+            return columns_spared(weight, terms, steps, None) > 0
+        if edges.kind != "square" and x.layout != torch.strided:
+            return True
+        saved = columns_spared(weight, terms, steps, edges if self.mode.eager else None)
         # Going first, the weight's gradient needs `x`, which the activation before this layer keeps
         # anyway. Going second, it needs M x as well. Compiled code also runs faster in this order.
         if saved == 0 and self.builtin_saves_x and x.requires_grad and edges.shard is None:
@@ -164,13 +161,13 @@ def linear(x: Tensor, weight: Weight, bias: Bias, mode: Mode) -> Tensor:
         return add_terms(weight(x).clone(), 1.0, [(1.0, bias)], mode.eager)
     if bias is not None and bias.dtype != weight.dtype:
         bias = bias.to(weight.dtype)
-    if mode.compiled and custom_ops.takes_linear(x, weight, bias, mode):
-        return torch.ops.gcn_ext.linear(x, weight, bias)
     if not mode.eager:
+        if mode.compiled and custom_ops.takes_linear(x, weight, bias, mode):
+            return torch.ops.gcn_ext.linear(x, weight, bias)
         return F.linear(x.to_dense(), weight, bias)
-    is_dense = x.layout is torch.strided
-    if is_dense and x.ndim == 2 and x.shape[0] * weight.numel() < dense.TUNED_FROM:
-        return F.linear(x, weight, bias)
+    if (is_dense := x.layout is torch.strided) and x.ndim == 2:
+        if (rows := x.shape[0]) < dense.COPY_FROM and rows * weight.numel() < _PLAIN_BELOW:
+            return F.linear(x, weight, bias)
     if not is_dense or x.numel() >= features.SEARCH_FROM:
         if (graph := features.for_product(x, weight, mode)) is not None:
             X = BoundOperator(graph, Recipe(UNNORMALISED), x.dtype, mode)

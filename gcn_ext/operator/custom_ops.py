@@ -13,7 +13,8 @@ from torch import Tensor
 
 from gcn_ext.core.conventions import UNNORMALISED, Convention
 from gcn_ext.core.normalise import Factors
-from gcn_ext.graph.edges import Edges, Kind
+from gcn_ext.core.protocols import Kind
+from gcn_ext.graph.edges import Edges
 from gcn_ext.graph.graph import Graph, find_held
 from gcn_ext.graph.ids import Ids
 from gcn_ext.kernels.dense import large, linear

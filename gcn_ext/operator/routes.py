@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 # A route gives `M @ x` as a new tensor, for `x` of [..., N, F] in the dtype of M.
 Route = Callable[["BoundOperator", Tensor], Tensor]
 
-_TINY_BELOW = 2**15  # edges times features
+TINY_BELOW = 2**15  # edges times features
 # From so many edges, a list that joins over half of all pairs is faster as a dense matrix.
 _DENSE_FROM = 4096
 _PIECE = 2**24  # numbers in the messages that are made at once
@@ -76,7 +76,7 @@ def choose_backend(M: "BoundOperator") -> Backend:
 
 def _is_tiny(M: "BoundOperator", x: Tensor) -> bool:
     """Whether its messages cost less than the call of a custom operator or autograd function."""
-    is_tiny = M.graph.edges.size * x.numel() < _TINY_BELOW * x.shape[-2]
+    is_tiny = M.graph.edges.size * x.numel() < TINY_BELOW * x.shape[-2]
     return not M.mode.gpu and (sizes_satisfy(is_tiny) if M.mode.compiled else is_tiny)
 
 

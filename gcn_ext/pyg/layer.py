@@ -1,7 +1,7 @@
 """What the PyG layers share."""
 
 from collections.abc import Mapping, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -11,20 +11,21 @@ from torch_geometric.utils import spmm
 
 from gcn_ext import checks
 from gcn_ext.core.conventions import VARIANTS
-from gcn_ext.core.protocols import Weight
+from gcn_ext.core.protocols import Kind, Weight
 from gcn_ext.graph.graph import Graph
 from gcn_ext.kernels.sparse import csr
 from gcn_ext.kernels.sparse.backend import Backend
 from gcn_ext.nn.drop_in import AnyLayer
 from gcn_ext.nn.layer import Activation, Layer, count_propagated
 from gcn_ext.nn.modules import plain_linear
+from gcn_ext.operator import small
 from gcn_ext.operator.assemble import Recipe
 from gcn_ext.operator.bound import BoundOperator
 from gcn_ext.pyg import hooks
 from gcn_ext.pyg.conventions import is_lazy_linear, sums
 from gcn_ext.pyg.graph import Adjacency, Pair, read_graph
 from gcn_ext.pyg.messages import through_propagate
-from gcn_ext.runtime.mode import Mode, find_mode
+from gcn_ext.runtime.mode import USUAL, Mode, find_mode
 
 _LINEAR = (Linear, torch.nn.Linear)
 _FUSED = ("add", "sum", "mean", "min", "max")
@@ -148,6 +149,20 @@ class PyGLayer(Layer, MessagePassing):
         if degree is not None:
             degree = checks.vector("degree", degree, x.size(-2), "input node", x.device)
         return self._bind(graph, Recipe(self._rule(graph, degree), degree), x.dtype, mode)
+
+    def _small_graph(
+        self, x: Tensor, given: Adjacency, weight: Tensor | None, pair: Pair = None
+    ) -> Any:
+        """A `small.SmallGraph`, which conventions take for a `Graph`, if that shortcut applies."""
+        if type(given) is not Tensor or given.layout is not torch.strided:
+            return None
+        if find_mode(x.device) is not USUAL or given.shape[:-1] != (2,):
+            return None
+        sizes = (n := x.shape[-2]), n if pair is None or pair[0] is None else pair[0]
+        kind: Kind = "bipartite" if pair else "square"
+        reverse = self.flow != "source_to_target"
+        graph = small.read_graph((given,), reverse, sizes, kind, weight, x)
+        return graph if graph and hooks.observed(self, False) is None else None
 
     def _adds_loops(self) -> bool:
         return getattr(self, "normalize", True) and getattr(self, "add_self_loops", False)

@@ -69,7 +69,7 @@ class Mode(NamedTuple):
 
 
 _CPU = torch.device("cpu")
-_USUAL = Mode(eager=True, readable=True, caches=True, kernel="cpu")
+USUAL = Mode(eager=True, readable=True, caches=True, kernel="cpu")
 _chosen_kernel: ContextVar[str] = ContextVar("gcn_ext_kernel", default="auto")
 
 
@@ -81,7 +81,7 @@ def find_mode(device: torch.device) -> Mode:
     chosen, transformed = _chosen_kernel.get(), private.is_transformed()
     watched = private.count_dispatch_modes() or private.is_jit_tracing()
     if device == _CPU and chosen == "auto" and not (transformed or watched):
-        return _USUAL
+        return USUAL
 
     kind = device.type
     if kind != "cpu" and chosen == "auto" and (caller := private.context_of_backward()):

@@ -125,7 +125,12 @@ class ChebConv(_Spectral, builtin.ChebConv):
             [N, ..., out].
         """
         x = self._read_features(feat)
-        L = self._laplacian(x, graph, edge_weight, lambda_max)
+        L = None
+        if small := self._small_graph(x, graph, edge_weight):
+            value = self._lambda(lambda_max, rule := self._rule(small), small)
+            value = _per_graph(value, graph) if isinstance(value, tuple) else value
+            L = small.operator(rule, value) if isinstance(value, float) else None
+        L = L or self._laplacian(x, graph, edge_weight, lambda_max)
         weight, bias = self._linear(self.linear, x, self._k)
         out = filters.series(L, x, weight, self._k, bias, CHEBYSHEV)
         return self._result(out, x, self.activation or None)

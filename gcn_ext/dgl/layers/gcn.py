@@ -102,9 +102,18 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         source, feat_dst = feat if isinstance(feat, tuple) and len(feat) == 2 else (feat, feat)
         flat = isinstance(source, Tensor) and source.ndim == 1 and weight is self.weight is None
         x = self._read_features(source[:, None] if flat else source)
+        pair = feat_dst is not source
+        if (
+            degree is None
+            and not flat
+            and (small := self._small_graph(x, graph, edge_weight, pair))
+        ):
+            weight, bias = self._weight(weight, x), member(self, "bias")
+            out = filters.gcn(small.operator(self._rule(small)), x, weight, bias)
+            return self._result(out, x, self._activation)
         if (mode := find_mode(x.device)).gpu:
             mode = self._mode_on_gpu(mode, graph, x)
-        found = read_graph(graph, edge_weight, x, mode, feat_dst is not source, per_feature=True)
+        found = read_graph(graph, edge_weight, x, mode, pair, per_feature=True)
         weight = self._weight(weight, x)
         per_feature = found.weight if found.weight is not None and found.per_feature else None
         if per_feature is not None:

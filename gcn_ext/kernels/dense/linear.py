@@ -9,20 +9,20 @@ from gcn_ext.kernels.dense.strides import in_memory_order
 from gcn_ext.runtime.autocast import autocast_dtype
 from gcn_ext.runtime.mode import PLAIN_TENSORS
 
-TUNED_FROM = 2**17  # multiplications; with fewer, nothing here repays its own cost
+_TUNED_FROM = 2**17  # multiplications; with fewer, nothing here repays its own cost
 LARGE_FROM = 2**25
-_COPY_FROM = 1024  # rows; fewer do not repay a copy of the weight
+COPY_FROM = 1024  # rows; fewer do not repay a copy of the weight
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None, gpu: bool) -> Tensor:
     if x.ndim > 2 and not x.is_contiguous():
         return in_memory_order(x, [], lambda h: linear(h.contiguous(), weight, bias, gpu))
     work = x.numel() * weight.shape[0]
-    if work < TUNED_FROM or gpu or x.itemsize < 4:
+    if work < _TUNED_FROM or gpu or x.itemsize < 4:
         return F.linear(x, weight, bias)
     if type(x) in PLAIN_TENSORS and type(weight) in PLAIN_TENSORS:
         is_large = work >= LARGE_FROM and autocast_dtype(x) is None
-        if x.numel() >= _COPY_FROM * x.size(-1) and not (is_large and large.convolves(x, weight)):
+        if x.numel() >= COPY_FROM * x.size(-1) and not (is_large and large.convolves(x, weight)):
             weight = _with_long_rows(weight)
         if is_large and (bias is None or bias.shape == weight.shape[:1]):
             return large.linear(x, weight, bias)

@@ -47,9 +47,10 @@ def _by_row(rows: Ids, columns: Ids, values: Array, size: int) -> tuple[Ids, Ids
     return found
 
 
-def load_arrays(rows: Ids, columns: Ids, values: Array, height: int) -> tuple[Tensor, ...]:
+def load_arrays(rows: Ids, columns: Ids, values: Array, height: int) -> Loaded:
     """What a `BagLayout` would load, in one sort and with no torch operation."""
-    return tuple(map(torch.from_numpy, _by_row(rows, columns, values, height)))
+    pointers, columns, values = _by_row(rows, columns, values, height)
+    return torch.from_numpy(pointers), torch.from_numpy(columns), torch.from_numpy(values)
 
 
 class BagLayout:

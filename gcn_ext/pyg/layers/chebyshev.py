@@ -139,7 +139,14 @@ class ChebConv(_Spectral, builtin.ChebConv):
             [..., N, out].
         """
         x = self._read_features(x)
-        L = self._laplacian(x, edge_index, edge_weight, batch, lambda_max)
+        L = None
+        if graph := self._small_graph(x, edge_index, edge_weight):
+            validation.batch(batch, x.shape[-2], x.device)
+            if isinstance(
+                value := self._lambda(lambda_max, rule := self._rule(graph), graph), float
+            ):
+                L = graph.operator(rule, value)
+        L = L or self._laplacian(x, edge_index, edge_weight, batch, lambda_max)
         weights = self._weights(list(member(self, "lins")), x)
         out = filters.series(L, x, weights, len(weights), member(self, "bias"), CHEBYSHEV)
         return self._result(out, x, self.activation)

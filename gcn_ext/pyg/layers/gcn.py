@@ -114,7 +114,10 @@ class GCNConv(PyGLayer, builtin.GCNConv):
             [..., N, out], with one row per destination node.
         """
         h, pair = self._read_sources(x)
-        M = self._operator(h, edge_index, edge_weight, degree, pair)
-        M.builtin_saves_x = self.variant is None
+        if degree is None and (graph := self._small_graph(h, edge_index, edge_weight, pair)):
+            M = graph.operator(self._rule(graph))
+        else:
+            M = self._operator(h, edge_index, edge_weight, degree, pair)
+            M.builtin_saves_x = self.variant is None
         (weight,) = self._weights((member(self, "lin"),), h)
         return self._result(filters.gcn(M, h, weight, member(self, "bias")), h, self.activation)
