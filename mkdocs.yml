@@ -4,18 +4,12 @@ theme:
   highlightjs: false
 nav:
   - Start: index.md
-  - Moving from the built-ins: migrating.md
+  - Converting a model: migrating.md
   - Any PyG layer: any-layer.md
-  - Variants: variants.md
-  - GCN's relatives: relatives.md
+  - Layers and models: layers.md
   - Your own layer: graphs.md
-  - Chebyshev filters and λ: chebyshev.md
   - Spectral filters: filters.md
-  - Dense and per-sample graphs: dense.md
-  - Models and coarsening: models.md
-  - Training options: training.md
   - Sampling and several machines: scaling.md
-  - torch's tools and versions: compatibility.md
   - On a GPU: gpu.md
   - Examples: examples.md
   - Performance: performance.md

@@ -13,6 +13,7 @@ import itertools
 import statistics
 import sys
 import warnings
+from collections.abc import Callable
 from typing import NamedTuple
 
 import common
@@ -37,9 +38,14 @@ PATIENCE = 200  # epochs without a lower validation loss, after which training s
 FREQUENCIES = torch.linspace(0, 1, 101)
 
 
+class Training(NamedTuple):
+    model: torch.nn.Module
+    step: Callable
+    predict: Callable
+
+
 class Run(NamedTuple):
     accuracy: float
-    seconds: float  # of one training step
     losses: list
     val_accuracies: list
     embedding: torch.Tensor
@@ -131,27 +137,32 @@ def build(framework, nodes, args, variant):
     )
 
 
-def train(framework, nodes, args, variant, seed):
+def start(framework, nodes, args, variant, seed):
+    """A new model, with its training step, which returns the loss."""
     torch.manual_seed(seed)
     model, optimiser = build(framework, nodes, args, variant)
     graph = framework.graph(nodes.edge_index, len(nodes.x))
     if (framework.name, variant) == ("dgl", BUILTIN) and args.layer != "cheb":
         graph = graph.add_self_loop()
     x, y = nodes.x.to(framework.device).to_sparse_csr(), nodes.y.to(framework.device)
-    times, losses, val_accuracies, least, best = [], [], [], torch.inf, None
-    epochs = args.epochs or EPOCHS[args.layer]
 
     def step():
         optimiser.zero_grad()
         loss = F.cross_entropy(framework.call(model.train(), x, graph)[nodes.train], y[nodes.train])
         loss.backward()
         optimiser.step()
-        losses.append(loss.item())
+        return loss.item()
 
+    return Training(model, step, torch.no_grad()(lambda: framework.call(model.eval(), x, graph)))
+
+
+def train(framework, nodes, args, variant, seed):
+    model, step, predict = start(framework, nodes, args, variant, seed)
+    y, epochs = nodes.y.to(framework.device), args.epochs or EPOCHS[args.layer]
+    losses, val_accuracies, least, best = [], [], torch.inf, None
     for epoch in range(1, epochs + 1):
-        times.append(measure.once(step, x.device))
-        with torch.no_grad():
-            logits = framework.call(model.eval(), x, graph)
+        losses.append(step())
+        logits = predict()
         correct = (logits.argmax(1) == y).float()
         val_accuracies.append(correct[nodes.val].mean().item())
         val_loss = F.cross_entropy(logits[nodes.val], y[nodes.val])
@@ -167,7 +178,7 @@ def train(framework, nodes, args, variant, seed):
             print(f"{status:<60}", end="\n" if done else "\r", file=sys.stderr)
         if done:
             break
-    return Run(best[0], statistics.median(times), losses, val_accuracies, *best[1:])
+    return Run(best[0], losses, val_accuracies, *best[1:])
 
 
 def plot(runs, nodes, path):
@@ -201,6 +212,9 @@ def report(framework, variants, args):
         variant: [train(framework, nodes, args, variant, seed) for seed in range(args.seeds)]
         for variant in variants
     }
+    # The models take turns, so that a busy moment slows them all alike.
+    steps = {variant: start(framework, nodes, args, variant, 0).step for variant in variants}
+    seconds = measure.race(steps, torch.device(framework.device), seconds=0.5, rounds=5)
     size = f"{len(nodes.x):,} nodes, {nodes.edge_index.size(1):,} edges"
     print(f"\n{args.dataset} ({size}), {args.layer} through {args.framework}, {args.seeds} seed(s)")
     print(f"{'variant':<15}{'test accuracy':>16}{'ms per epoch':>14}")
@@ -209,8 +223,7 @@ def report(framework, variants, args):
         score = f"{statistics.mean(scores):.1f}" + (
             f" ± {statistics.stdev(scores):.1f}" if args.seeds > 1 else ""
         )
-        seconds = statistics.median(run.seconds for run in found)
-        print(f"{variant:<15}{score:>16}{1e3 * seconds:>14.2f}")
+        print(f"{variant:<15}{score:>16}{1e3 * seconds[variant]:>14.2f}")
     if args.plot:
         plot({variant: found[0] for variant, found in runs.items()}, nodes, args.plot)
         print(f"Saved {args.plot}")

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from gcn_ext.tools.conversion import convert, revert
     from gcn_ext.tools.report import Report
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Dropout",
     "Graph",

@@ -8,6 +8,7 @@ import warnings
 import weakref
 from collections import namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -811,3 +812,11 @@ def test_a_torch_without_wrapper_subclasses_runs_as_before():
     with mock.patch.multiple(private, make_wrapper=None, CAN_STAND_IN=False):
         (reason,) = agree(Own(), *drawn())
     assert "release of PyG or torch" in reason
+
+
+def test_a_layer_that_was_stored_whole_still_has_fused_messages():
+    file = Path(__file__).parent / "checkpoints" / "whole" / "0.3.0-pyg.pt"
+    layer, x, _ = torch.load(file, weights_only=False)["fused SAGEConv"]
+    with gcn_ext.use_kernel("framework"), hooks.outcomes() as found:
+        layer(x, torch.tensor([[0, 1], [1, 2]]))
+    assert found == {layer: [None]}
