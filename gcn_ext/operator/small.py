@@ -17,6 +17,7 @@ from gcn_ext.graph import cache
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.numpy_edges import NUMPY_BELOW, NUMPY_TYPES, Array, NumpyEdges, read_edges
 from gcn_ext.graph.weights import is_constant, read_usual_weight
+from gcn_ext.kernels.buffers import LARGE
 from gcn_ext.kernels.dense.sums import add_terms
 from gcn_ext.kernels.sparse import cpu
 from gcn_ext.operator import routes
@@ -45,7 +46,8 @@ def read_graph(
         return None
     if type(x) is not Tensor or x.layout is not torch.strided:
         return None
-    if x.ndim != 2 and shape[-1] * x.numel() >= routes.TINY_BELOW * sizes[0]:
+    size = x.numel()  # with batch dimensions, only a tiny product is quicker edge by edge
+    if 4 * size >= LARGE or (x.ndim != 2 and shape[-1] * size >= routes.TINY_BELOW * sizes[0]):
         return None
     if dtype not in NUMPY_TYPES or private.is_any_autocast_on():
         return None
