@@ -127,7 +127,7 @@ def use_kernel(name: str) -> Iterator[None]:
     it inside the block.
 
     Args:
-        name: `"auto"` is the tuned kernel on the CPU and the framework's on a GPU.
+        name: `"auto"` is the tuned kernel on the CPU, and on a GPU goes by the graph's size.
             `"framework"` is always that fused kernel: PyG's `spmm`, DGL's `gspmm`, or outside our
             layers torch's CSR product. `"gpu"` chooses as `"auto"` does on a GPU, on any device.
             `"per_edge"` is plain message passing.
