@@ -286,6 +286,7 @@ FUSED = {"SAGEConv": {}, "GraphConv": {}, "GATConv": {"heads": 2}}
 
 @pytest.mark.pyg
 @pytest.mark.parametrize("name", FUSED)
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="fused messages need torch 2.3")
 def test_fused_messages(name, route):
     import torch_geometric.nn as pyg
 

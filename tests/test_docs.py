@@ -21,6 +21,8 @@ PAGES = [
 def test_snippets_run(page, tmp_path, monkeypatch):
     if torch.__version__ < "2.7" and "torch.export.export" in page.read_text("utf-8"):
         pytest.skip("only eager use is promised on old torch")
+    if torch.__version__ < "2.3" and page.name == "any-layer.md":
+        pytest.skip("fused messages need torch 2.3")
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
     for code in SNIPPET.findall(page.read_text("utf-8")):

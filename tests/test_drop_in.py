@@ -395,6 +395,8 @@ def saved_tensor_hooks():
 
 
 def flop_counter():
+    if torch.__version__ < "2.3":
+        pytest.skip("this torch's counter fails on `addmm(..., out=)`")
     return FlopCounterMode(display=False)
 
 

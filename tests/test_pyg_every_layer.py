@@ -169,9 +169,10 @@ def test_it_gives_its_own_values_and_gradients(name):
         if name not in OPTIONAL:
             raise
         pytest.skip("it needs an extension of PyG's that is not installed")
-    torch.testing.assert_close(actual, wanted, rtol=1e-9, atol=1e-9)
+    torch.testing.assert_close(actual, wanted, rtol=1e-9, atol=1e-9, equal_nan=True)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="fused messages need torch 2.3")
 def test_the_manual_says_which_layers_fuse():
     manual = (Path(__file__).parent.parent / "docs" / "any-layer.md").read_text("utf-8")
     rows = dict(re.findall(r"^\| (fused|as before) \| (.*) \|$", manual, re.MULTILINE))

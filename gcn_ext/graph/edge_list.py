@@ -90,7 +90,7 @@ class EdgeList(Edges):
 
     def multiply(self, values: Tensor | None, x: Tensor, transposed: bool) -> Tensor:
         src, dst = (self.dst, self.src) if transposed else (self.src, self.dst)
-        messages = x.index_select(-2, src)
+        messages = x.index_select(-2, src.long())  # vmap makes a `gather` of it, for int64 ids
         if values is not None:
             messages = column(values, x) * messages
         return scatter_sum(messages, dst, self.num_src if transposed else self.num_dst)

@@ -131,7 +131,7 @@ class SmallOperator:
             with outside_inference_mode():
                 src, dst, values = map(torch.from_numpy, self.entries)
                 sizes = self.edges.num_src, self.edges.num_dst
-                self.listed = EdgeList(src, dst.long(), sizes, self.edges.kind), values
+                self.listed = EdgeList(src.long(), dst.long(), sizes, self.edges.kind), values
         return self.listed[0].multiply(self.listed[1], x, transposed)
 
     def step(self, x: Tensor, a: Scalar = 1.0, *terms: Term) -> Tensor:
