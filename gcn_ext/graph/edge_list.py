@@ -90,7 +90,8 @@ class EdgeList(Edges):
 
     def multiply(self, values: Tensor | None, x: Tensor, transposed: bool) -> Tensor:
         src, dst = (self.dst, self.src) if transposed else (self.src, self.dst)
-        messages = x.index_select(-2, src.long())  # vmap makes a `gather` of it, for int64 ids
+        # Under vmap, where edges are never `checked`, this becomes a `gather`, which needs int64.
+        messages = x.index_select(-2, src if self.checked else src.long())
         if values is not None:
             messages = column(values, x) * messages
         return scatter_sum(messages, dst, self.num_src if transposed else self.num_dst)

@@ -149,7 +149,7 @@ def _as_one_list(matrix: Matrix) -> tuple[EdgeList, Tensor | None]:
     edges = matrix.edges.as_list()
     src, dst = edges.ends(matrix.has_diagonal)
     are_ones = all(part is None for part in matrix.factors)
-    return edges.with_ends(src.long(), dst.long()), None if are_ones else matrix.entries()
+    return edges.with_ends(src, dst.long()), None if are_ones else matrix.entries()
 
 
 def _values_alone(matrix: Matrix) -> Matrix:
