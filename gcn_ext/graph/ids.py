@@ -86,4 +86,4 @@ def _check(ends: Sequence[Tensor], sizes: tuple[int, int], name: str) -> None:
 def _out_of_range(ids: Ids, ends: Sequence[Tensor], sizes: tuple[int, int]) -> list[Tensor]:
     """Flags for `_check`. An id from 0 to size - 1, and no other, divides by the size to give 0."""
     parts = ids.tensors if len(ids.tensors) == 1 and sizes[0] == sizes[1] else ends
-    return [(part.long() // size).any() for part, size in zip(parts, sizes)]
+    return [part.long().floor_divide(size).any() for part, size in zip(parts, sizes)]

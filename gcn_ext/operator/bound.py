@@ -25,7 +25,7 @@ from gcn_ext.operator.routes import Route, choose_route
 from gcn_ext.runtime.autocast import autocast_dtype
 from gcn_ext.runtime.mode import Mode
 
-_PLAIN_BELOW = 2**22  # multiplications; with fewer, no other means repays the question
+_PLAIN_BELOW = 2**22  # multiplications; with fewer, `F.linear` is as fast as any other means
 
 
 class BoundOperator:

@@ -154,7 +154,7 @@ class PyGLayer(Layer, MessagePassing):
         self, x: Tensor, given: Adjacency, weight: Tensor | None, pair: Pair = None
     ) -> Any:
         """A `small.SmallGraph`, which conventions take for a `Graph`, if that shortcut applies."""
-        if type(given) is not Tensor or given.layout is not torch.strided:
+        if type(given) is not Tensor or given.layout is not torch.strided or not x.is_cpu:
             return None
         if find_mode(x.device) is not USUAL or given.shape[:-1] != (2,):
             return None

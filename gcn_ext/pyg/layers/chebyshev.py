@@ -142,10 +142,8 @@ class ChebConv(_Spectral, builtin.ChebConv):
         L = None
         if graph := self._small_graph(x, edge_index, edge_weight):
             validation.batch(batch, x.shape[-2], x.device)
-            if isinstance(
-                value := self._lambda(lambda_max, rule := self._rule(graph), graph), float
-            ):
-                L = graph.operator(rule, value)
+            value = self._lambda(lambda_max, rule := self._rule(graph), graph)
+            L = graph.operator(rule, value) if isinstance(value, float) else None
         L = L or self._laplacian(x, edge_index, edge_weight, batch, lambda_max)
         weights = self._weights(list(member(self, "lins")), x)
         out = filters.series(L, x, weights, len(weights), member(self, "bias"), CHEBYSHEV)
