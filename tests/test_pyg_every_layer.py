@@ -169,7 +169,8 @@ def test_it_gives_its_own_values_and_gradients(name):
         if name not in OPTIONAL:
             raise
         pytest.skip("it needs an extension of PyG's that is not installed")
-    torch.testing.assert_close(actual, wanted, rtol=1e-9, atol=1e-9, equal_nan=True)
+    gives_nan = torch.__version__ < "2.3"
+    torch.testing.assert_close(actual, wanted, rtol=1e-9, atol=1e-9, equal_nan=gives_nan)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.3", reason="fused messages need torch 2.3")
