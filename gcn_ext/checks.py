@@ -15,6 +15,7 @@ BAD_INPUT = (ValueError, IndexError, TypeError)
 INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 SPARSE_LAYOUTS = (torch.sparse_coo, torch.sparse_csr, torch.sparse_csc)
+AS_ONE_SET = "To read an `EdgeIndex` as one set, pass its `as_tensor()`."
 ORDER = "PyG's layers and models take `(x, edge_index)`, and DGL's take `(graph, feat)`."
 
 
@@ -192,13 +193,11 @@ def samples(name: str, x: Tensor, shape: Sequence[int], least: int = 3) -> None:
         )
 
 
-def square(name: str, kind: str, what: str) -> None:
+def square(name: str, kind: str, what: str, fix: str = "") -> None:
     if kind != "square":
         raise ValueError(
             f"{what} needs `{name}` to join a set of nodes to itself, but it is a {kind} graph. "
-            "Pass a whole graph or a subgraph."
-            + " To read an `EdgeIndex` as one set, pass its `as_tensor()`."
-            * (name == "edge_index")
+            f"Pass a whole graph or a subgraph. {fix}".rstrip()
         )
 
 

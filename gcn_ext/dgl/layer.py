@@ -15,8 +15,10 @@ from gcn_ext.nn.layer import Activation, Layer, count_propagated
 from gcn_ext.nn.modules import plain_linear
 from gcn_ext.operator import small
 from gcn_ext.operator.assemble import Recipe
-from gcn_ext.operator.bound import BoundOperator
+from gcn_ext.operator.bound import BoundOperator, Builtin
 from gcn_ext.runtime.mode import USUAL, Mode, find_mode
+
+_BUILTIN = Builtin(kernel.backend, fuses=True)
 
 
 class ArgumentError(ValueError, dgl.DGLError):
@@ -55,8 +57,7 @@ class DGLLayer(Layer):
 
     def _small_graph(
         self, x: Tensor, given: DGLGraph, weight: Tensor | None, pair: bool = False
-    ) -> Any:
-        """A `small.SmallGraph`, which conventions take for a `Graph`, if that shortcut applies."""
+    ) -> small.SmallGraph | None:
         if (mode := find_mode(x.device)) is not USUAL or not isinstance(given, dgl.DGLGraph):
             return None
         tensors, form, sizes, kind, *_ = read_ids(given, mode)
@@ -64,26 +65,24 @@ class DGLLayer(Layer):
             return None
         kind = "bipartite" if pair and kind == "square" else kind
         graph = small.read_graph(tensors, False, sizes, kind, weight, x)
-        may_refuse = not self._allow_zero_in_degree and self.variant is None
-        return None if graph and may_refuse and graph.has_zero_in_degree() else graph
+        return None if graph is None or self._refuses(graph) else graph
 
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:
-        may_refuse = not self._allow_zero_in_degree and self.variant is None
-        if may_refuse and mode.eager and not mode.captured and _has_zero_in_degree(graph):
+        if mode.eager and not mode.captured and self._refuses(graph):
             raise ArgumentError(
                 "`graph` has nodes without in-edges, whose output would be the bias alone. "
                 "Construct the layer with `variant='sym'` or `allow_zero_in_degree=True`. For a "
                 "DGL graph without weights, you can also pass `dgl.add_self_loop(graph)`."
             )
-        M = BoundOperator(graph, recipe, dtype, mode, kernel.backend)
-        M.builtin_fuses = True
-        return M
+        return BoundOperator(graph, recipe, dtype, mode, _BUILTIN)
 
-
-def _has_zero_in_degree(graph: Graph) -> bool:
-    edges = graph.edges
-    memo = edges.memo if edges.zeros_are_edges else graph.memo  # in a matrix, the weights decide
-    if (found := memo.get("zero in-degree")) is None:
-        degrees = (edges.in_numpy or edges).count("in", graph.weight, torch.float32)
-        found = memo["zero in-degree"] = not degrees.all()
-    return found
+    def _refuses(self, graph: Any) -> bool:
+        """Whether a `Graph` or a `SmallGraph` has nodes without in-edges, and must not."""
+        if self._allow_zero_in_degree or self.variant is not None:
+            return False
+        edges = graph.edges
+        memo = edges.memo if edges.zeros_are_edges else graph.memo  # a matrix's weights decide
+        if (found := memo.get("zero in-degree")) is None:
+            degrees = edges.count("in", graph.weight, torch.float32)
+            found = memo["zero in-degree"] = not degrees.all()
+        return found

@@ -83,7 +83,7 @@ class Graph(HasEdges):
             num_nodes = batch.numel()
         sizes, kind = validation.sizes(num_nodes, known, edge_index, mode)
         if batch is not None:
-            checks.square("edge_index", kind, "`batch`")
+            checks.square("edge_index", kind, "`batch`", checks.AS_ONE_SET)
             batch = validation.batch(batch, sizes[0] if sizes else 0, edge_index.device)
         if not mode.eager:  # nothing else will copy them
             edge_index, batch = edge_index.clone(), None if batch is None else batch.clone()

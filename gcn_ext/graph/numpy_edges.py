@@ -3,6 +3,7 @@
 A call costs less in NumPy than in torch, and a loop over many edges costs more.
 """
 
+from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,12 @@ from torch import Tensor
 
 from gcn_ext.core.protocols import Kind, Side, Values
 from gcn_ext.graph.memory import bytes_of
+from gcn_ext.graph.validation import MAX_SIZE
 
 Array = NDArray[Any]
 
 NUMPY_BELOW = 4096  # edges
 NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
-
-
 _UNSIGNED = {torch.int64: np.uint64, torch.int32: np.uint32}
 
 
@@ -26,7 +26,7 @@ def read_edges(
     ids: tuple[Tensor, ...], reverse: bool, sizes: tuple[int, int], kind: Kind
 ) -> "NumpyEdges | None":
     """A copy of one [2, E] tensor or its two rows. It is None if some id may be out of range."""
-    if (unsigned := _UNSIGNED.get(ids[0].dtype)) is None or max(sizes) >= 2**31 - NUMPY_BELOW:
+    if (unsigned := _UNSIGNED.get(ids[0].dtype)) is None or max(sizes) > MAX_SIZE - NUMPY_BELOW:
         return None
     both = np.frombuffer(b"".join(map(bytes_of, ids)), unsigned)
     # Read without a sign, a negative id is too large as well. `argmax` is quicker than `max`.
@@ -44,10 +44,11 @@ class NumpyEdges:
     """An `EdgesLike` over arrays of one dimension."""
 
     where: Any = staticmethod(np.where)
+    zeros_are_edges = True
 
     def __init__(self, src: Array, dst: Array, sizes: tuple[int, int], kind: Kind) -> None:
         self.src, self.dst, (self.num_src, self.num_dst) = src, dst, sizes
-        self.size, self.kind = len(src), kind
+        self.size, self.kind, self.memo = len(src), kind, dict[Hashable, bool]()
         self.has_loops = b"\1" in (src == dst).tobytes()  # several times as quick as `any`
 
     def ones(self, dtype: torch.dtype) -> Array:

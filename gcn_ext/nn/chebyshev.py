@@ -1,21 +1,20 @@
 """The Chebyshev layers, less the reading of a graph."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from gcn_ext import checks
 from gcn_ext.core import filters, interpolation
-from gcn_ext.core.conventions import CHEBYSHEV, LAPLACIANS, Convention
+from gcn_ext.core.conventions import CHEBYSHEV, LAPLACIANS
 from gcn_ext.core.scatter import sum_dtype
-from gcn_ext.core.spectrum import default_lambda_is_two
 from gcn_ext.core.weights import contiguous_grad
-from gcn_ext.graph.graph import Graph
 from gcn_ext.kernels.dense.strides import in_memory_order
 from gcn_ext.nn.layer import Activation, Initializer, Layer
 from gcn_ext.operator.bound import BoundOperator
-from gcn_ext.operator.lambda_max import Lambda, LambdaMax, read_lambda
+from gcn_ext.operator.lambda_max import Lambda, LambdaMax, is_default, read_lambda, resolve_default
 
 
 class Chebyshev(Layer):
@@ -40,12 +39,21 @@ class Chebyshev(Layer):
     def _coefficients(self) -> Tensor:
         return torch.stack(list(self._weights_and_bias()[0])).mT
 
-    def _lambda(self, given: LambdaMax, rule: Convention, graph: Graph) -> Lambda:
-        """λ as an operator takes it. Only a float is the same for all graphs of a batch."""
+    def _read_lambda(self, given: LambdaMax) -> Lambda:
+        """The call's λ, or else the layer's. Only a float is the same for all graphs of a batch."""
         value = read_lambda(self.lambda_max if given is None else given, samples=True)
-        if value is not None:
-            return value
-        return 2.0 if default_lambda_is_two(rule, graph.signed) else "default"
+        return "default" if value is None else value
+
+    def _small_laplacian(
+        self, x: Tensor, given: object, weight: Tensor | None, lambda_max: Lambda
+    ) -> Any:
+        """This layer's L̃ as a `SmallOperator`, or None if that shortcut does not apply."""
+        if not (isinstance(lambda_max, float) or is_default(lambda_max)):
+            return None
+        if (graph := self._small_graph(x, given, weight)) is None:
+            return None
+        value = resolve_default(lambda_max, rule := self._rule(graph), graph.signed)
+        return graph.operator(rule, value) if isinstance(value, float) else None
 
 
 class ChebIIBase(Chebyshev):

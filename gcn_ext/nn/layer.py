@@ -38,6 +38,7 @@ class Layer(torch.nn.Module):
     _multi_hop: ClassVar[bool] = False  # it propagates several times, so its graph must be square
     _stored_as: ClassVar[str | None] = None  # its adapter and layout, if it has a twin
     _graph_argument: ClassVar[str]  # what `forward` calls the graph
+    _one_set_fix: ClassVar[str] = ""  # advice for a graph that was read as two sets of nodes
 
     if TYPE_CHECKING:  # the built-ins that this is mixed with carry no types
 
@@ -69,10 +70,9 @@ class Layer(torch.nn.Module):
 
     def _rule(self, graph: Graph, degree: Tensor | None = None) -> Convention:
         """How this layer normalises `graph`: by its variant, or else as its built-in does."""
-        if self._multi_hop:
-            checks.square(
-                self._graph_argument, graph.edges.kind, "A layer that walks several steps"
-            )
+        if self._multi_hop and (kind := graph.edges.kind) != "square":
+            what = "A layer that walks several steps"
+            checks.square(self._graph_argument, kind, what, self._one_set_fix)
         if (variant := self.variant) is None and self._drop_in is not None:
             if degree is not None:
                 raise ValueError(
@@ -82,6 +82,17 @@ class Layer(torch.nn.Module):
         if variant not in self._variants:  # it may have been assigned since the constructor
             self._check_variant(variant)
         return variant_rule(str(variant), graph, degree)
+
+    def _small_graph(self, x: Tensor, given: Any, weight: Tensor | None, pair: Any = None) -> Any:
+        """A `SmallGraph`, which conventions take for a `Graph`, if that shortcut applies."""
+        raise NotImplementedError
+
+    def _small_operator(
+        self, x: Tensor, given: object, weight: Tensor | None, pair: object = None
+    ) -> Any:
+        """This layer's M as a `SmallOperator`, or None if that shortcut does not apply."""
+        graph = self._small_graph(x, given, weight, pair)
+        return graph and graph.operator(self._rule(graph))
 
     def _may_wait(self) -> bool:
         """Whether our checks may wait for a GPU, which is mostly where the built-in waits too."""

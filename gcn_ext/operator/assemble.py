@@ -10,11 +10,11 @@ from gcn_ext import checks
 from gcn_ext.core.conventions import Convention
 from gcn_ext.core.normalise import edge_values, normalise
 from gcn_ext.core.scatter import column
-from gcn_ext.core.spectrum import default_lambda_is_two, rescale
+from gcn_ext.core.spectrum import rescale
 from gcn_ext.graph import cache
 from gcn_ext.graph.graph import Graph
 from gcn_ext.graph.weights import is_constant
-from gcn_ext.operator.lambda_max import Lambda, lambda_per_node, refuse_tiny
+from gcn_ext.operator.lambda_max import Lambda, lambda_per_node, refuse_tiny, resolve_default
 from gcn_ext.operator.matrix import Matrix
 from gcn_ext.runtime.autograd import outside_inference_mode
 from gcn_ext.runtime.mode import Mode
@@ -88,8 +88,8 @@ def assemble(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Ma
         if mode.readable and not ((degree >= 0) & (degree < torch.inf)).all():
             checks.finite("degree", degree)
             signed = True
-    if isinstance(lambda_max, str) and lambda_max == "default":
-        lambda_max = 2.0 if default_lambda_is_two(rule, signed) else lambda_max
+    if lambda_max is not None:
+        lambda_max = resolve_default(lambda_max, rule, signed)
 
     # NumPy is the faster on a small graph, but it takes only constants of one dimension.
     is_simple = weight is None or (graph.matrices is not None and weight.ndim == 1)

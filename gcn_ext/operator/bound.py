@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -28,6 +29,19 @@ from gcn_ext.runtime.mode import Mode
 _PLAIN_BELOW = 2**22  # multiplications; with fewer, `F.linear` is as fast as any other means
 
 
+class Builtin(NamedTuple):
+    """What an operator needs to know of the built-in layer that ours replaces, if there is one."""
+
+    backend: Callable[[torch.device, Mode], Backend] | None = None  # gives its framework's kernels
+    fuses: bool = False  # whether it makes no messages either
+    # Whether it saves its input for the backward pass. If not, a caller may write to that input,
+    # as in `h += layer(h, ...)`, so we save it only if we must.
+    saves_x: bool = False
+
+
+NO_BUILTIN = Builtin()
+
+
 class BoundOperator:
     """What a filter is given: `core.protocols.OperatorLike`, which says what each method means.
 
@@ -38,16 +52,12 @@ class BoundOperator:
         recipe: How its matrix is made.
         dtype: That of the features. The matrix has at least float32.
         mode: The call's mode.
-        framework: Gives the backend of a layer's framework.
+        builtin: The layer that the caller replaces.
         matrix: The matrix, if the caller has it already.
+        transposed: Whether to multiply by its transpose.
     """
 
-    transposed = False
     commutes = True
-    builtin_fuses = False  # whether the layer that ours replaces makes no messages either
-    # Whether that layer saves its input for the backward pass. If not, a caller may write to it,
-    # as in `h += layer(h, ...)`, so we save it only if we must.
-    builtin_saves_x = False
     observer: Route | None = None  # a route that shows each message to hooks or to an explainer
 
     def __init__(
@@ -56,11 +66,12 @@ class BoundOperator:
         recipe: Recipe,
         dtype: torch.dtype,
         mode: Mode,
-        framework: Callable[[torch.device, Mode], Backend] | None = None,
+        builtin: Builtin = NO_BUILTIN,
         matrix: Matrix | None = None,
+        transposed: bool = False,
     ) -> None:
-        self.graph, self.recipe, self.mode, self.framework = graph, recipe, mode, framework
-        self.dtype, self.traced = sum_dtype(dtype), mode.traced
+        self.graph, self.recipe, self.mode, self.builtin = graph, recipe, mode, builtin
+        self.dtype, self.traced, self.transposed = sum_dtype(dtype), mode.traced, transposed
         # Compiled code may leave it to a custom operator, which prepares it outside the trace.
         if matrix is None and not mode.compiled:
             matrix = prepare(graph, recipe, self.dtype, mode)
@@ -72,9 +83,10 @@ class BoundOperator:
         return self.matrix
 
     def replace(self, matrix: Matrix | None, transposed: bool, mode: Mode) -> "BoundOperator":
-        other = BoundOperator(self.graph, self.recipe, self.dtype, mode, self.framework, matrix)
-        other.transposed, other.commutes, other.observer = transposed, self.commutes, self.observer
-        other.builtin_fuses = self.builtin_fuses
+        other = BoundOperator(
+            self.graph, self.recipe, self.dtype, mode, self.builtin, matrix, transposed
+        )
+        other.commutes, other.observer = self.commutes, self.observer
         return other
 
     def is_constant(self) -> bool:
@@ -128,7 +140,7 @@ class BoundOperator:
         saved = columns_spared(weight, terms, steps, edges if self.mode.eager else None)
         # Going first, the weight's gradient needs `x`, which the activation before this layer keeps
         # anyway. Going second, it needs M x as well. Compiled code also runs faster in this order.
-        if saved == 0 and self.builtin_saves_x and x.requires_grad and edges.shard is None:
+        if saved == 0 and self.builtin.saves_x and x.requires_grad and edges.shard is None:
             if self.mode.compiled or (self.mode.eager and 4 * x.numel() >= LARGE):
                 return True
         # Sums may lie outside float16's range, so multiplying them would lose the tensor cores.
@@ -146,7 +158,7 @@ class BoundOperator:
         return linear(sums, weight, bias, self.mode)
 
     def linear_of_step(self, x: Tensor, weight: Weight, bias: Bias) -> Tensor:
-        is_large = self.builtin_saves_x and self.mode.eager and 4 * x.numel() >= LARGE
+        is_large = self.builtin.saves_x and self.mode.eager and 4 * x.numel() >= LARGE
         if is_large and recompute.applies(self, x, weight):
             return recompute.LinearOfStep.apply(x, weight, bias, self)
         return self.linear_of_sums(self.step(x), weight, bias)

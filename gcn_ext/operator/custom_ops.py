@@ -100,8 +100,7 @@ def _propagate(x: Tensor, src: Tensor, dst: Tensor, weight: Tensor | None, *rest
             name = numbers[0] if name == "one" else tuple(numbers)
         lambda_max = name if tensor is None else tensor
         recipe, matrix = Recipe(_read_rule(rule, *powers), degree, lambda_max), None
-    M = BoundOperator(graph, recipe, x.dtype, mode, None, matrix)
-    M.transposed = transposed
+    M = BoundOperator(graph, recipe, x.dtype, mode, matrix=matrix, transposed=transposed)
     return M.step(x).contiguous()
 
 

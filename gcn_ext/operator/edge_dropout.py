@@ -45,11 +45,12 @@ def apply(kept: Draw, matrix: Matrix, graph: Graph, rule: Convention, mode: Mode
         diagonal = column(matrix.diagonal(), factors) * (kept.loops.to(dtype) * kept.scale)
     if diagonal is not None and edges.has_loops:
         if rule.laplacian:  # whose I or D stays
-            change = matrix.loop_shares(graph.weight, rule, factors - 1)[0]
+            change = matrix.loop_shares(graph.weight, rule, factors - 1)
             diagonal = column(matrix.diagonal(), factors) + change
-        else:
-            own, has_loop = matrix.loop_shares(graph.weight, rule, factors)
-            diagonal = torch.where(has_loop, own, diagonal)
+        else:  # a node's own loop stands in place of an added one, and follows its edge's draw
+            weight = edges.ones(dtype) if graph.weight is None else graph.weight.to(dtype)
+            has_loop = edges.loop_weights(weight, rule.loops == "last")[1]
+            diagonal = torch.where(has_loop, matrix.loop_shares(weight, rule, factors), diagonal)
     return Matrix(edges, dtype, Factors(_values(matrix, mode) * factors, diagonal=diagonal))
 
 

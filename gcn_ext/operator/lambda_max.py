@@ -11,6 +11,7 @@ from torch import Tensor
 from gcn_ext import checks
 from gcn_ext.core.conventions import Convention
 from gcn_ext.core.scatter import axis, column, gather
+from gcn_ext.core.spectrum import default_lambda_is_two
 from gcn_ext.graph.graph import Graph
 from gcn_ext.operator.matrix import Matrix
 from gcn_ext.operator.radius import spectral_radius
@@ -108,6 +109,15 @@ def read_lambda(value: object, samples: bool = False) -> Lambda | None:
     elif hasattr(value, "tolist"):
         return read_lambda(value.tolist())
     raise _bad_lambda(checks.describe(value))
+
+
+def is_default(value: Lambda) -> bool:
+    return isinstance(value, str) and value == "default"
+
+
+def resolve_default(value: Lambda, rule: Convention, signed: bool) -> Lambda:
+    """`value`, or 2 if it asks for the default and that is known without looking at the matrix."""
+    return 2.0 if is_default(value) and default_lambda_is_two(rule, signed) else value
 
 
 def refuse_tiny(value: float, dtype: torch.dtype) -> float:

@@ -57,6 +57,10 @@ class Matrix:
     def is_learnable(self) -> bool:
         return any(isinstance(part, Tensor) and part.requires_grad for part in self._factors)
 
+    def is_unweighted(self) -> bool:
+        """Whether it has a 1 for each edge, and nothing else."""
+        return all(part is None for part in self._factors)
+
     def edge_values(self) -> Tensor:
         return edge_values(self.edges, self.factors, self.dtype)
 
@@ -70,18 +74,15 @@ class Matrix:
         values = self.edge_values()
         return concatenate(values, self.diagonal()) if self.has_diagonal else values
 
-    def loop_shares(
-        self, weight: Tensor | None, rule: Convention, scale: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The part of the diagonal that the graph's own loops make up, and which nodes have one.
+    def loop_shares(self, weight: Tensor | None, rule: Convention, scale: Tensor) -> Tensor:
+        """The part of the diagonal that the graph's own loops make up, each counted `scale` times.
 
-        `weight` and `rule` are those that it was made from. Each loop counts `scale` times.
+        `weight` and `rule` are those that this matrix was made from.
         """
-        edges, last = self.edges, rule.loops == "last"
+        edges = self.edges
         weight = edges.ones(self.dtype) if weight is None else weight.to(self.dtype)
         shares = edge_values(edges, self.factors._replace(values=weight), self.dtype)
-        scaled = shares * column(scale, shares)
-        return edges.loop_weights(scaled, last)[0], edges.loop_weights(weight, last)[1]
+        return edges.loop_weights(shares * column(scale, shares), rule.loops == "last")[0]
 
     def with_values(self, edges: Edges, values: Tensor | None) -> "Matrix":
         """A matrix with no degrees and no diagonal, whose `values` come from this one's."""

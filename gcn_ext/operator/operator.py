@@ -112,8 +112,9 @@ class Operator(HasEdges):
             if (matrix := self._matrices.get(dtype)) is None and mode.caches:
                 make = functools.partial(prepare, graph, recipe, dtype, mode)
                 matrix = remember(self._matrices, dtype, make)
-        bound = BoundOperator(graph, recipe, dtype, mode, None, matrix)
-        bound.transposed = self._transposed
+        bound = BoundOperator(
+            graph, recipe, dtype, mode, matrix=matrix, transposed=self._transposed
+        )
         if self._draw is not None:
             whole, dropped = self._dropped.get(dtype, (None, None)) if mode.caches else (None, None)
             if whole is not bound.prepared():

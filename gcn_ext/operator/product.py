@@ -35,12 +35,8 @@ def _load(matrix: Matrix, transposed: bool, backend: Backend) -> object:
     edges = matrix.edges
     loaded: object
     if (arrays := matrix.in_numpy) is not None and backend is cpu.BACKEND:
-        src, dst, values = arrays
-        ends = (
-            (src, dst, values, edges.num_src) if transposed else (dst, src, values, edges.num_dst)
-        )
-        loaded = len(values) > 0 and cpu.load_arrays(*ends)
-    elif backend.skips_ones and all(part is None for part in matrix.factors):
+        loaded = len(arrays[0]) > 0 and cpu.load_arrays(*arrays, edges, transposed)
+    elif backend.skips_ones and matrix.is_unweighted():
         loaded = edges.size > 0 and _layout(matrix, transposed, backend).load(None)
     else:
         entries = matrix.derived(Matrix.entries).detach()

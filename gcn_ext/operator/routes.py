@@ -66,25 +66,28 @@ def choose_route(M: "BoundOperator", x: Tensor) -> Route:
 
 def choose_backend(M: "BoundOperator") -> Backend:
     """The library whose sparse kernels the fused routes call."""
-    if M.framework is None:
+    if M.builtin.backend is None:
         return cpu.BACKEND if M.mode.kernel == "cpu" else csr.BACKEND
     # Only DGL takes weights per feature, and it has the best kernel for them.
     if M.mode.kernel == "cpu" and (M.graph.weight is None or not M.graph.per_feature):
         return cpu.BACKEND
-    return M.framework(M.graph.edges.device, M.mode)
+    return M.builtin.backend(M.graph.edges.device, M.mode)
+
+
+def has_few_messages(edges: int, x: Tensor) -> bool:
+    """Whether they cost a CPU less than the call of a custom operator or autograd function."""
+    return edges * x.numel() < TINY_BELOW * x.shape[-2]
 
 
 def _is_tiny(M: "BoundOperator", x: Tensor) -> bool:
-    """Whether its messages cost less than the call of a custom operator or autograd function."""
-    is_tiny = M.graph.edges.size * x.numel() < TINY_BELOW * x.shape[-2]
+    is_tiny = has_few_messages(M.graph.edges.size, x)
     return not M.mode.gpu and (sizes_satisfy(is_tiny) if M.mode.compiled else is_tiny)
 
 
 def _is_small_for_gpu(M: "BoundOperator", x: Tensor) -> bool:
     """A `Graph` that is held is sorted once, and that pays at any size."""
     width = x.numel() // max(x.shape[-2], 1)
-    graph, builtin_fuses = M.graph, M.builtin_fuses or M.graph.origin != "edge_index"
-    return not graph.held and M.mode.is_small_for_gpu(graph.edges.size, width, builtin_fuses)
+    return not M.graph.held and M.mode.is_small_for_gpu(M.graph.edges.size, width, M.builtin.fuses)
 
 
 def _is_loaded(M: "BoundOperator", x: Tensor) -> bool:
@@ -148,8 +151,7 @@ def dense_list(M: "BoundOperator", x: Tensor) -> Tensor:
 def _as_one_list(matrix: Matrix) -> tuple[EdgeList, Tensor | None]:
     edges = matrix.edges.as_list()
     src, dst = edges.ends(matrix.has_diagonal)
-    are_ones = all(part is None for part in matrix.factors)
-    return edges.with_ends(src, dst.long()), None if are_ones else matrix.entries()
+    return edges.with_ends(src, dst.long()), None if matrix.is_unweighted() else matrix.entries()
 
 
 def _values_alone(matrix: Matrix) -> Matrix:

@@ -4,7 +4,6 @@ It has the same normalisation, filters, cache and kernel as any call, but makes 
 or `BoundOperator`. It declines all that is unusual or wrong, and leaves that to the general way.
 """
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -46,8 +45,8 @@ def read_graph(
         return None
     if type(x) is not Tensor or x.layout is not torch.strided:
         return None
-    size = x.numel()  # with batch dimensions, only a tiny product is quicker edge by edge
-    if 4 * size >= LARGE or (x.ndim != 2 and shape[-1] * size >= routes.TINY_BELOW * sizes[0]):
+    # Features with batch dimensions go edge by edge here, which is quick only for few messages.
+    if 4 * x.numel() >= LARGE or (x.ndim != 2 and not routes.has_few_messages(shape[-1], x)):
         return None
     if dtype not in NUMPY_TYPES or private.is_any_autocast_on():
         return None
@@ -76,17 +75,10 @@ class SmallGraph:
     """It tells a layer's convention what a `Graph` would, and keeps the operators made from it."""
 
     origin, signed = "edge_index", False
-    _least_degree: int | None = None
 
     def __init__(self, edges: NumpyEdges, weight: Array | None, dtype: torch.dtype) -> None:
         self.edges, self.weight, self.dtype = edges, weight, dtype
         self.operators: dict[tuple[Convention, float | None], SmallOperator] = {}
-
-    def has_zero_in_degree(self) -> bool:
-        if self._least_degree is None:
-            degrees = np.bincount(self.edges.dst, minlength=self.edges.num_dst)
-            self._least_degree = degrees.item(degrees.argmin())
-        return not self._least_degree
 
     def operator(self, rule: Convention, lambda_max: float | None = None) -> "SmallOperator":
         """M, or with a λ, the scaled Laplacian."""
@@ -117,13 +109,8 @@ class SmallOperator:
                 return _Product.apply(x, (self, transposed))
             x = x.detach()
         if (loaded := self.loaded[transposed]) is None:
-            (src, dst, values), edges = self.entries, self.edges
-            ends = (
-                (src, dst, values, edges.num_src)
-                if transposed
-                else (dst, src, values, edges.num_dst)
-            )
-            loaded = self.loaded[transposed] = cpu.load_arrays(*ends)
+            loaded = cpu.load_arrays(*self.entries, self.edges, transposed)
+            self.loaded[transposed] = loaded
         return cpu.BACKEND.multiply(x.contiguous(), loaded)
 
     def per_edge(self, x: Tensor, transposed: bool) -> Tensor:

@@ -1,7 +1,7 @@
 """What the PyG layers share."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -20,7 +20,7 @@ from gcn_ext.nn.layer import Activation, Layer, count_propagated
 from gcn_ext.nn.modules import plain_linear
 from gcn_ext.operator import small
 from gcn_ext.operator.assemble import Recipe
-from gcn_ext.operator.bound import BoundOperator
+from gcn_ext.operator.bound import BoundOperator, Builtin
 from gcn_ext.pyg import hooks
 from gcn_ext.pyg.conventions import is_lazy_linear, sums
 from gcn_ext.pyg.graph import Adjacency, Pair, read_graph
@@ -34,7 +34,8 @@ _FUSED = ("add", "sum", "mean", "min", "max")
 class PyGLayer(Layer, MessagePassing):
     """The part of a layer that deals with `MessagePassing`."""
 
-    _graph_argument = "edge_index"
+    _graph_argument, _one_set_fix = "edge_index", checks.AS_ONE_SET
+    _builtin_saves_x = False
     _weight_argument: ClassVar[str] = "edge_weight"  # what `message` calls the matrix's entries
     _stock_message: ClassVar[object]  # the `message` that a fused product stands for
 
@@ -152,17 +153,17 @@ class PyGLayer(Layer, MessagePassing):
 
     def _small_graph(
         self, x: Tensor, given: Adjacency, weight: Tensor | None, pair: Pair = None
-    ) -> Any:
-        """A `small.SmallGraph`, which conventions take for a `Graph`, if that shortcut applies."""
+    ) -> small.SmallGraph | None:
         if type(given) is not Tensor or given.layout is not torch.strided or not x.is_cpu:
             return None
         if find_mode(x.device) is not USUAL or given.shape[:-1] != (2,):
             return None
+        if hooks.observed(self, False) is not None:
+            return None
         sizes = (n := x.shape[-2]), n if pair is None or pair[0] is None else pair[0]
         kind: Kind = "bipartite" if pair else "square"
         reverse = self.flow != "source_to_target"
-        graph = small.read_graph((given,), reverse, sizes, kind, weight, x)
-        return graph if graph and hooks.observed(self, False) is None else None
+        return small.read_graph((given,), reverse, sizes, kind, weight, x)
 
     def _adds_loops(self) -> bool:
         return getattr(self, "normalize", True) and getattr(self, "add_self_loops", False)
@@ -181,8 +182,11 @@ class PyGLayer(Layer, MessagePassing):
         return mode.is_small_for_gpu(given.numel() // 2, width)
 
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:
-        if (observed := hooks.observed(self, graph.origin != "edge_index")) is None:
-            return BoundOperator(graph, recipe, dtype, mode, self._backend)
+        is_matrix = graph.origin != "edge_index"
+        if (observed := hooks.observed(self, is_matrix)) is None:
+            saves_x = self._builtin_saves_x and self.variant is None
+            builtin = Builtin(self._backend, is_matrix, saves_x)
+            return BoundOperator(graph, recipe, dtype, mode, builtin)
         if observed == "matrix" and not self.fuse:  # its built-in had no `message_and_aggregate`
             _inspect(self)
         M = BoundOperator(graph.listed(mode), recipe, dtype, mode)

@@ -17,39 +17,39 @@ from gcn_ext.nn.drop_in import DropIn
 from gcn_ext.nn.layer import Activation, Initializer
 from gcn_ext.operator.assemble import Recipe
 from gcn_ext.operator.bound import BoundOperator
-from gcn_ext.operator.lambda_max import Lambda, LambdaMax, read_lambda
+from gcn_ext.operator.lambda_max import Lambda, LambdaMax, read_lambda, resolve_default
 from gcn_ext.runtime.entry import entry
 from gcn_ext.runtime.mode import find_mode
-
-
-def _per_graph(values: tuple[float, ...] | Tensor, graph: DGLGraph) -> Lambda:
-    """`values`, if they fit the batch, as a float if they are one number, as in `[2] * size`."""
-    if isinstance(values, tuple):
-        found, same = len(values), values[0] > 0 and len(set(values)) == 1
-    else:
-        found, same = values.numel() if values.shape[1:] in ((), (1,)) else values.size(1), False
-    size = 1 if found == 1 else graph.batch_size
-    if size not in (None, 1, found):
-        raise ValueError(
-            f"`lambda_max` has {found} entries, but `graph` holds {size} graph(s). Pass one "
-            "number, or one per graph."
-        )
-    return values[0] if same and size == found else values
 
 
 class _Spectral(Chebyshev, DGLLayer):
     _stored_as = "dgl"
 
+    def _lambda_for(self, graph: DGLGraph, given: LambdaMax) -> Lambda:
+        """λ, if it fits the batch. One number for all, as in `[2] * size`, becomes a float."""
+        value = self._read_lambda(given)
+        if isinstance(value, tuple):
+            found, same = len(value), value[0] > 0 and len(set(value)) == 1
+        elif isinstance(value, Tensor):
+            found, same = value.numel() if value.shape[1:] in ((), (1,)) else value.size(1), False
+        else:
+            return value
+        size = 1 if found == 1 else getattr(graph, "batch_size", None)
+        if size not in (None, 1, found):
+            raise ValueError(
+                f"`lambda_max` has {found} entries, but `graph` holds {size} graph(s). Pass one "
+                "number, or one per graph."
+            )
+        return value[0] if isinstance(value, tuple) and same and size == found else value
+
     def _laplacian(
-        self, x: Tensor, given: DGLGraph, weight: Tensor | None, lambda_max: LambdaMax
+        self, x: Tensor, given: DGLGraph, weight: Tensor | None, lambda_max: Lambda
     ) -> BoundOperator:
         """This layer's L̃, on the caller's graph over `x`."""
         mode = find_mode(x.device)
         graph = read_graph(given, weight, x, mode)
         rule = self._rule(graph)
-        if isinstance(value := self._lambda(lambda_max, rule, graph), (tuple, Tensor)):
-            value = _per_graph(value, given)
-        if not isinstance(value, float):
+        if not isinstance(value := resolve_default(lambda_max, rule, graph.signed), float):
             graph = with_batch(graph, given, mode)
         return self._bind(graph, Recipe(rule, None, value), x.dtype, mode)
 
@@ -124,13 +124,9 @@ class ChebConv(_Spectral, builtin.ChebConv):
         Returns:
             [N, ..., out].
         """
-        x = self._read_features(feat)
-        L = None
-        if small := self._small_graph(x, graph, edge_weight):
-            value = self._lambda(lambda_max, rule := self._rule(small), small)
-            value = _per_graph(value, graph) if isinstance(value, tuple) else value
-            L = small.operator(rule, value) if isinstance(value, float) else None
-        L = L or self._laplacian(x, graph, edge_weight, lambda_max)
+        x, value = self._read_features(feat), self._lambda_for(graph, lambda_max)
+        L = self._small_laplacian(x, graph, edge_weight, value)
+        L = L or self._laplacian(x, graph, edge_weight, value)
         weight, bias = self._linear(self.linear, x, self._k)
         out = filters.series(L, x, weight, self._k, bias, CHEBYSHEV)
         return self._result(out, x, self.activation or None)
@@ -155,8 +151,8 @@ class ChebIIConv(ChebIIBase, _Spectral):
         edge_weight: Tensor | None = None,
     ) -> Tensor:
         """Filter `feat`, with the arguments of `ChebConv.forward`."""
-        x = self._read_features(feat)
-        return self._filter(self._laplacian(x, graph, edge_weight, lambda_max), x)
+        x, value = self._read_features(feat), self._lambda_for(graph, lambda_max)
+        return self._filter(self._laplacian(x, graph, edge_weight, value), x)
 
 
 class TemporalChebConv(TemporalBase, _Spectral):
@@ -171,7 +167,7 @@ class TemporalChebConv(TemporalBase, _Spectral):
 
         Weights for each sample are [E, batch, 1], or like `feat` with the batch first, [batch, E].
         """
-        x = self._by_step("feat", feat)
+        x, value = self._by_step("feat", feat), self._lambda_for(graph, None)
         if isinstance(edge_weight, Tensor) and edge_weight.ndim == 2 and edge_weight.size(1) != 1:
             edge_weight = edge_weight.T.unsqueeze(-1)
-        return self._filter(self._laplacian(x, graph, edge_weight, None), x)
+        return self._filter(self._laplacian(x, graph, edge_weight, value), x)

@@ -103,13 +103,8 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         flat = isinstance(source, Tensor) and source.ndim == 1 and weight is self.weight is None
         x = self._read_features(source[:, None] if flat else source)
         pair = feat_dst is not source
-        if (
-            degree is None
-            and not flat
-            and (small := self._small_graph(x, graph, edge_weight, pair))
-        ):
-            weight, bias = self._weight(weight, x), member(self, "bias")
-            out = filters.gcn(small.operator(self._rule(small)), x, weight, bias)
+        if degree is None and not flat and (M := self._small_operator(x, graph, edge_weight, pair)):
+            out = filters.gcn(M, x, self._weight(weight, x), member(self, "bias"))
             return self._result(out, x, self._activation)
         if (mode := find_mode(x.device)).gpu:
             mode = self._mode_on_gpu(mode, graph, x)

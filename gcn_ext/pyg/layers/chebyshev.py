@@ -16,7 +16,7 @@ from gcn_ext.nn.layer import Activation, Initializer
 from gcn_ext.nn.modules import member
 from gcn_ext.operator.assemble import Recipe
 from gcn_ext.operator.bound import BoundOperator
-from gcn_ext.operator.lambda_max import LambdaMax, read_lambda
+from gcn_ext.operator.lambda_max import Lambda, LambdaMax, read_lambda, resolve_default
 from gcn_ext.pyg.conventions import NORMALIZATIONS, get_laplacian, runs_per_edge, skips_hooks
 from gcn_ext.pyg.graph import Adjacency, read_graph
 from gcn_ext.pyg.layer import PyGLayer
@@ -33,16 +33,15 @@ class _Spectral(Chebyshev, PyGLayer):
         x: Tensor,
         given: Adjacency,
         weight: Tensor | None,
-        batch: Tensor | None = None,
-        lambda_max: LambdaMax = None,
+        batch: Tensor | None,
+        lambda_max: Lambda,
     ) -> BoundOperator:
         """This layer's L̃, on the caller's graph over `x`."""
         mode = find_mode(x.device)
-        batch = validation.batch(batch, x.shape[-2], x.device)
         reverse, one_set = self.flow != "source_to_target", self.variant is None
         graph = read_graph(given, weight, x, mode, reverse, None, one_set)
         rule = self._rule(graph)
-        if not isinstance(value := self._lambda(lambda_max, rule, graph), float):
+        if not isinstance(value := resolve_default(lambda_max, rule, graph.signed), float):
             graph = graph.with_batch(batch, mode)
         return self._bind(graph, Recipe(rule, None, value), x.dtype, mode)
 
@@ -138,13 +137,10 @@ class ChebConv(_Spectral, builtin.ChebConv):
         Returns:
             [..., N, out].
         """
-        x = self._read_features(x)
-        L = None
-        if graph := self._small_graph(x, edge_index, edge_weight):
-            validation.batch(batch, x.shape[-2], x.device)
-            value = self._lambda(lambda_max, rule := self._rule(graph), graph)
-            L = graph.operator(rule, value) if isinstance(value, float) else None
-        L = L or self._laplacian(x, edge_index, edge_weight, batch, lambda_max)
+        x, value = self._read_features(x), self._read_lambda(lambda_max)
+        batch = validation.batch(batch, x.shape[-2], x.device)
+        L = self._small_laplacian(x, edge_index, edge_weight, value)
+        L = L or self._laplacian(x, edge_index, edge_weight, batch, value)
         weights = self._weights(list(member(self, "lins")), x)
         out = filters.series(L, x, weights, len(weights), member(self, "bias"), CHEBYSHEV)
         return self._result(out, x, self.activation)
@@ -175,9 +171,9 @@ class ChebIIConv(ChebIIBase, _Spectral):
         lambda_max: LambdaMax = None,
     ) -> Tensor:
         """Filter `x`, with the arguments of `ChebConv.forward`."""
-        x = self._read_features(x)
-        L = self._laplacian(x, edge_index, edge_weight, batch, lambda_max)
-        return self._filter(L, x)
+        x, value = self._read_features(x), self._read_lambda(lambda_max)
+        batch = validation.batch(batch, x.shape[-2], x.device)
+        return self._filter(self._laplacian(x, edge_index, edge_weight, batch, value), x)
 
 
 class TemporalChebConv(TemporalBase, _Spectral):
@@ -193,5 +189,5 @@ class TemporalChebConv(TemporalBase, _Spectral):
         self, x: Tensor, edge_index: Adjacency, edge_weight: Tensor | None = None
     ) -> Tensor:
         """Map (batch, nodes, in, time) to (batch, nodes, out, time). Weights may be [batch, E]."""
-        x = self._by_step("x", x)
-        return self._filter(self._laplacian(x, edge_index, edge_weight), x)
+        x, value = self._by_step("x", x), self._read_lambda(None)
+        return self._filter(self._laplacian(x, edge_index, edge_weight, None, value), x)

@@ -39,7 +39,7 @@ class GCNConv(PyGLayer, builtin.GCNConv):
         **kwargs: The arguments of `MessagePassing`.
     """
 
-    _stored_as = "pyg gcn"
+    _stored_as, _builtin_saves_x = "pyg gcn", True
     _drop_in = DropIn(
         builtin.GCNConv,
         gcn_norm("normalize", "add_self_loops", "improved"),
@@ -114,10 +114,7 @@ class GCNConv(PyGLayer, builtin.GCNConv):
             [..., N, out], with one row per destination node.
         """
         h, pair = self._read_sources(x)
-        if degree is None and (graph := self._small_graph(h, edge_index, edge_weight, pair)):
-            M = graph.operator(self._rule(graph))
-        else:
-            M = self._operator(h, edge_index, edge_weight, degree, pair)
-            M.builtin_saves_x = self.variant is None
+        M = self._small_operator(h, edge_index, edge_weight, pair) if degree is None else None
+        M = M or self._operator(h, edge_index, edge_weight, degree, pair)
         (weight,) = self._weights((member(self, "lin"),), h)
         return self._result(filters.gcn(M, h, weight, member(self, "bias")), h, self.activation)

@@ -143,9 +143,9 @@ class LGConv(_Relative, builtin.LGConv):
         self, x: Tensor, edge_index: Adjacency, edge_weight: Tensor | None = None
     ) -> Tensor:
         x, pair = self._read_sources(x)
-        if graph := self._small_graph(x, edge_index, edge_weight, pair):
-            return self._result(graph.operator(self._rule(graph)).step(x), x)
-        return self._result(self._operator(x, edge_index, edge_weight, None, pair).step(x), x)
+        M = self._small_operator(x, edge_index, edge_weight, pair)
+        M = M or self._operator(x, edge_index, edge_weight, None, pair)
+        return self._result(M.step(x), x)
 
 
 class ARMAConv(_Relative, builtin.ARMAConv):
