@@ -464,6 +464,16 @@ def test_two_sets_of_weights_in_turn_are_each_prepared_once(adapter):
     assert assemble.call_count == 2
 
 
+def test_a_batch_does_not_push_out_the_weights_of_its_graph():
+    n, edges, weight = random_graph(5000, 100_000)
+    batch, weight = torch.zeros(n, dtype=torch.long), weight.float()
+    with preparations() as prepared:
+        for _ in range(3):
+            gcn_ext.Graph(edges, weight, num_nodes=n).operator()
+            gcn_ext.Graph(edges, batch=batch)
+    assert prepared.call_count == 1
+
+
 def test_188_small_graphs_in_turn_are_each_prepared_once(adapter):
     layer, kept = adapter.gcn(2, 2), [placed(adapter, 10 + i % 19)[:2] for i in range(188)]
     with preparations() as assemble:

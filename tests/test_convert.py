@@ -281,6 +281,14 @@ def test_taking_a_variant_off_again_gives_the_builtin_back(case, variant):
     agree(case.step(gcn_ext.revert(layer), *inputs), case.step(case.layer(ours=False), *inputs))
 
 
+@pytest.mark.pyg
+def test_add_self_loops_follows_a_variant_that_is_assigned():
+    layer = gcn_ext.pyg.GCNConv(2, 2)
+    for variant, loops in ("mean", False), ("sym", True), ("sum", False), (None, True):
+        layer.variant = variant
+        assert layer.add_self_loops is loops
+
+
 def test_what_has_no_builtin_is_not_reverted_and_pickles_by_its_public_name(adapter):
     ours, (x, edges, _) = adapter.module, Case("").inputs()
     for model in (

@@ -24,10 +24,10 @@ from gcn_ext.runtime.mode import Mode
 T = TypeVar("T")
 
 MAX_BYTES = 2**29
-MIN_ENTRIES = 16  # the newest stay whatever their size, or large graphs would never be reused
-# Slices of one long tensor share an owner that never dies, and most of them never come again. So an
-# entry whose last owner also owns a newer one has these limits too.
-_MAX_SLICE_BYTES, _MIN_SLICES = 2**25, 3
+_KEEP_NEWEST = 16  # the newest stay whatever their size, or large graphs would never be reused
+# Mini-batches are often slices of one long tensor, whose storage never dies, and most never come
+# again. So entries that share a storage with a newer entry have this tighter budget too.
+_MAX_SLICE_BYTES, _KEEP_NEWEST_SLICES = 2**25, 3
 _ENTRY_OVERHEAD = 4096  # bytes of Python objects
 
 
@@ -137,7 +137,9 @@ def note_growth(numbers: int) -> None:
     """
     global _unmeasured
     _unmeasured += _ENTRY_OVERHEAD + 32 * numbers  # about the bytes that a graph keeps for each
-    if len(_entries) <= _MIN_SLICES or _unmeasured < min(MAX_BYTES // 8, _MAX_SLICE_BYTES // 2):
+    if len(_entries) <= _KEEP_NEWEST_SLICES or _unmeasured < min(
+        MAX_BYTES // 8, _MAX_SLICE_BYTES // 2
+    ):
         return
     _unmeasured, arrays, owners = 0, set[int](), set[int]()
     total = slice_total = slices = 0
@@ -147,11 +149,11 @@ def note_growth(numbers: int) -> None:
         is_slice = (owner := id(entry.owners[-1]())) in owners
         owners.add(owner)
         slices, slice_total = slices + is_slice, slice_total + is_slice * size
-        if is_slice and slices > _MIN_SLICES and slice_total > _MAX_SLICE_BYTES:
+        if is_slice and slices > _KEEP_NEWEST_SLICES and slice_total > _MAX_SLICE_BYTES:
             _entries.pop(key, None)
-        elif (total := total + size) > MAX_BYTES and age >= MIN_ENTRIES:
+        elif (total := total + size) > MAX_BYTES and age >= _KEEP_NEWEST:
             _entries.pop(key, None)
-        elif age >= MIN_ENTRIES:  # a newer one may still be in use, and growing
+        elif age >= _KEEP_NEWEST:  # a newer one may still be in use, and growing
             entry.size = size
 
 

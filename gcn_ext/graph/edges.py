@@ -28,8 +28,8 @@ class Edges(ABC):
     device: torch.device
     tensors: tuple[Tensor, ...]  # those that say where the edges are
     has_loops: bool  # false only if it is known that there is no self-loop
-    # Whether these are our own copy, with ids that are known to be in range. If not, they belong to
-    # one call, and no sparse kernel may see them, since those do not check their indices.
+    # Whether a sparse kernel, which checks no index, may see them: they are our own copy, with ids
+    # that are known to be in range. Otherwise they belong to one call.
     checked: bool
     on_host: bool  # whether their values can be read without waiting for a GPU
     memo: Memo  # what has been worked out from these edges alone, such as their sorted order

@@ -24,7 +24,7 @@ def for_product(x: Tensor, weight: Tensor, mode: Mode) -> Graph | None:
         ids, values = matrices.read_sparse(x, "x", "bipartite")
         assert values is not None
         edges = Graph.read(ids, None, mode).edges
-        return Graph.of(edges, values.to(sum_dtype(x.dtype), copy=True), lasts=False)
+        return Graph.of(edges, values.to(sum_dtype(x.dtype), copy=True), reusable=False)
     if x.shape[-1] < 64 or x.requires_grad or type(weight) not in PLAIN_TENSORS:
         return None
     # In nanoseconds, a multiplication costs 0.026 in training, and looking at a feature 0.1. One

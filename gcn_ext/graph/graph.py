@@ -57,11 +57,11 @@ class Graph(HasEdges):
     batch: Tensor | None
     signed: bool  # whether some weight may be negative or beyond float32, so degrees need checks
     origin: Origin
-    # The matrices that later calls reuse, by their recipe. It is None in a graph that lasts for one
-    # call, such as one with learnable weights, or one in a trace.
+    # The matrices that later calls reuse, by their recipe. It is None in a graph that is not
+    # reusable: one with learnable weights, or one in a trace, serves a single call.
     matrices: Memo | None
     memo: Memo  # whatever else has been worked out from this graph
-    held = False  # whether it is a user's, and so is likely to come again
+    held = False  # whether a user made it as a `Graph`, so that it needs no content check
     batch_size: int | None = None  # DGL tells it, even where the last graphs of a batch are empty
     followed: Followed | None = None
     _original: "Graph | None" = None  # a user's graph is a copy of the cache's, and keeps it alive
@@ -104,10 +104,10 @@ class Graph(HasEdges):
         source, mode = followed.source, find_mode(followed.source.device)
         if source.layout == torch.strided:  # its values are checked at each use
             size = validation.dense_matrix("matrix", source).size(-1)
-            found = Graph.of(DenseEdges(size, source.device, mode), lasts=mode.caches)
+            found = Graph.of(DenseEdges(size, source.device, mode), reusable=mode.caches)
         else:
             found = _read_matrix(source)
-            found = Graph.of(found.edges, origin=found.origin, lasts=found.edges.checked)
+            found = Graph.of(found.edges, origin=found.origin, reusable=found.edges.checked)
         return object.__new__(cls)._become(found, followed)
 
     @classmethod
@@ -163,8 +163,8 @@ class Graph(HasEdges):
                 weight = weight.float()
             weight, batch = (t if t is None else t.to(device) for t in (weight, self.batch))
             edges = self.edges.to(device, mode)
-        lasts = self.matrices is not None
-        found = Graph.of(edges, weight, batch, self.signed, self.origin, lasts)
+        reusable = self.matrices is not None
+        found = Graph.of(edges, weight, batch, self.signed, self.origin, reusable)
         other = object.__new__(type(self))._become(found, self.followed)
         other.batch_size = self.batch_size
         return other
@@ -216,12 +216,12 @@ class Graph(HasEdges):
         batch: Tensor | None = None,
         signed: bool = False,
         origin: Origin = "edge_index",
-        lasts: bool = True,
+        reusable: bool = True,
     ) -> "Graph":
-        """A graph of parts that are already checked. One that `lasts` must own its tensors."""
+        """A graph of parts that are already checked. A `reusable` one must own its tensors."""
         graph = object.__new__(Graph)
         graph.edges, graph.weight, graph.batch, graph.signed = edges, weight, batch, signed
-        graph.origin, graph.matrices, graph.memo = origin, {} if lasts else None, {}
+        graph.origin, graph.matrices, graph.memo = origin, {} if reusable else None, {}
         return graph
 
     @staticmethod
@@ -229,7 +229,7 @@ class Graph(HasEdges):
         """The graph of a caller's ids and weights, which errors call `name`."""
         tensors = ids.tensors
         if type(last := tensors[-1]) not in PLAIN_TENSORS or not mode.caches:
-            graph = Graph.of(reading.borrow(ids, mode), origin=ids.origin, lasts=False)
+            graph = Graph.of(reading.borrow(ids, mode), origin=ids.origin, reusable=False)
             return graph.with_weight(weight, mode, name)
         key = cache.place(last, mode), len(tensors), ids[1:]
         if weight is None:
@@ -256,7 +256,7 @@ class Graph(HasEdges):
         per_feature = self.edges.is_per_feature(weight)
         copies = mode.eager and is_constant(weight) and not per_feature
 
-        def make(lasts: bool) -> Graph:
+        def make(reusable: bool) -> Graph:
             signed = (
                 per_feature
                 or not mode.readable
@@ -265,7 +265,7 @@ class Graph(HasEdges):
             if self.edges.shard is not None and mode.readable:
                 signed = self.edges.shard.barrier(signed, name)
             values = weight.detach().clone() if copies else weight
-            return Graph.of(self.edges_for(mode), values, self.batch, signed, self.origin, lasts)
+            return Graph.of(self.edges_for(mode), values, self.batch, signed, self.origin, reusable)
 
         return self._derive("weight", weight, make, mode, deferred) if copies else make(False)
 
@@ -274,13 +274,15 @@ class Graph(HasEdges):
         if batch is None:
             return self
 
-        def make(lasts: bool) -> Graph:
+        def make(reusable: bool) -> Graph:
             count = self.edges.num_dst
             ids = torch.repeat_interleave(batch, output_size=count) if as_sizes else batch.clone()
             if mode.readable:
                 weight = None if self.weight is None else self.weight.detach()
                 weights.check_batch(ids, self.edges.listed(weight, mode)[0], mode)
-            return Graph.of(self.edges_for(mode), self.weight, ids, self.signed, self.origin, lasts)
+            return Graph.of(
+                self.edges_for(mode), self.weight, ids, self.signed, self.origin, reusable
+            )
 
         return self._derive("sizes" if as_sizes else "batch", batch, make, mode, None)
 
@@ -292,7 +294,7 @@ class Graph(HasEdges):
         mode: Mode,
         deferred: DeferredChecks | None,
     ) -> "Graph":
-        """`make(lasts)`, which adds `tensor` to this graph. If both last, the cache keeps it."""
+        """`make(reusable)`, which adds `tensor` to this graph, from the cache where that may be."""
         # A shard's matrix also depends on the other ranks' weights, which we cannot compare.
         if self.matrices is None or not mode.caches or self.edges.shard is not None:
             return make(False)
@@ -301,7 +303,7 @@ class Graph(HasEdges):
 
         def make_room_and_make() -> Graph:
             if key not in (earlier := owner.memo.setdefault("cache keys", [])):
-                cache.trim(earlier, owner, _BYTES_PER_EDGE * tensor.numel())
+                cache.trim(earlier, owner, _BYTES_PER_EDGE * max(tensor.numel(), self.edges.size))
                 earlier.append(key)
             return make(True)
 
@@ -327,10 +329,12 @@ class Graph(HasEdges):
         """This graph as another kind, and perhaps with its edges reversed."""
 
         def make() -> Graph:
-            edges, weight, lasts = self.edges_for(mode), self.weight, self.matrices is not None
+            edges, weight, reusable = self.edges_for(mode), self.weight, self.matrices is not None
             viewed = remember(edges.memo, (kind, reverse), lambda: edges.viewed(kind, reverse))
             weight = edges.reverse_weight(weight) if reverse and weight is not None else weight
-            return Graph.of(viewed, weight, self.batch, self.signed, self.origin, lasts and keeps)
+            return Graph.of(
+                viewed, weight, self.batch, self.signed, self.origin, reusable and keeps
+            )
 
         if keeps := mode.caches:
             found = remember(self.memo, (kind, reverse), make)
@@ -343,7 +347,7 @@ class Graph(HasEdges):
         edges, weight = self.edges.listed(self.weight, mode)
         if edges is self.edges:
             return self
-        return Graph.of(edges, weight, self.batch, self.signed, self.origin, lasts=False)
+        return Graph.of(edges, weight, self.batch, self.signed, self.origin, reusable=False)
 
     def held_copy(self, followed: Followed | None) -> "Graph":
         """A copy for a user to hold."""
@@ -435,7 +439,7 @@ def _read_matrix(matrix: object) -> Graph:
 def _read_dense(matrix: Tensor) -> Graph:
     mode, size = find_mode(matrix.device), matrix.size(-1)
     if follow(matrix, "matrix") or not mode.caches or type(matrix) not in PLAIN_TENSORS:
-        graph = Graph.of(DenseEdges(size, matrix.device, mode), lasts=False)
+        graph = Graph.of(DenseEdges(size, matrix.device, mode), reusable=False)
         return graph.with_weight(matrix, mode, "matrix")
 
     def make() -> Graph:

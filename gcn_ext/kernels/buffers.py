@@ -12,6 +12,11 @@ _PIECE = 2**23
 _HUGE_PAGES = 14  # Linux's MADV_HUGEPAGE, which some builds of `mmap` do not name
 
 
+def is_large(x: Tensor) -> bool:
+    """Whether a float32 result of this size would come fresh from the system."""
+    return 4 * x.numel() >= LARGE
+
+
 def empty(count: int, width: int, like: Tensor) -> Tensor:
     """A [count, width] buffer, in huge pages if it is large.
 

@@ -31,7 +31,7 @@ class Recipe(NamedTuple):
 
 
 def prepare(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Matrix:
-    """The matrix. If the graph lasts and the mode allows, the graph keeps it for later calls."""
+    """The matrix. A reusable graph keeps it for later calls, if the mode allows."""
     if not mode.eager:
         return assemble(graph, recipe, dtype, mode)
     has_tensors = recipe.degree is not None or (

@@ -15,7 +15,7 @@ from gcn_ext.core.weights import columns_spared
 from gcn_ext.graph import cache, features
 from gcn_ext.graph.graph import Graph
 from gcn_ext.graph.weights import is_constant
-from gcn_ext.kernels.buffers import LARGE
+from gcn_ext.kernels.buffers import is_large
 from gcn_ext.kernels.dense import linear as dense
 from gcn_ext.kernels.dense.sums import add_terms
 from gcn_ext.kernels.sparse.backend import Backend
@@ -141,7 +141,7 @@ class BoundOperator:
         # Going first, the weight's gradient needs `x`, which the activation before this layer keeps
         # anyway. Going second, it needs M x as well. Compiled code also runs faster in this order.
         if saved == 0 and self.builtin.saves_x and x.requires_grad and edges.shard is None:
-            if self.mode.compiled or (self.mode.eager and 4 * x.numel() >= LARGE):
+            if self.mode.compiled or (self.mode.eager and is_large(x)):
                 return True
         # Sums may lie outside float16's range, so multiplying them would lose the tensor cores.
         return saved > 0 or (self.mode.gpu and autocast_dtype(x) == torch.float16)
@@ -158,8 +158,8 @@ class BoundOperator:
         return linear(sums, weight, bias, self.mode)
 
     def linear_of_step(self, x: Tensor, weight: Weight, bias: Bias) -> Tensor:
-        is_large = self.builtin.saves_x and self.mode.eager and 4 * x.numel() >= LARGE
-        if is_large and recompute.applies(self, x, weight):
+        may_pay = self.builtin.saves_x and self.mode.eager and is_large(x)
+        if may_pay and recompute.applies(self, x, weight):
             return recompute.LinearOfStep.apply(x, weight, bias, self)
         return self.linear_of_sums(self.step(x), weight, bias)
 

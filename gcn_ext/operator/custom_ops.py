@@ -67,12 +67,10 @@ def _is_one_list(edges: Edges, values: Tensor | None) -> bool:
 def multiply_by_recipe(M: "BoundOperator", x: Tensor) -> Tensor:
     graph, edges, (rule, degree, given) = M.graph, M.graph.edges, M.recipe
     tensor = given if isinstance(given, Tensor) else None
-    name = given if isinstance(given, str) else "one" if isinstance(given, float) else None
-    numbers = list(given) if isinstance(given, tuple) else [given] if name == "one" else None
+    name = given if isinstance(given, str) else "scalar" if isinstance(given, float) else None
+    numbers = list(given) if isinstance(given, tuple) else [given] if name == "scalar" else None
     tensors = *edges.tensors, graph.weight, graph.batch, degree, tensor
-    # The rule's numbers may be symbolic, and so cannot be a part of its text.
-    row = [float(number) for number in rule[:3]], str(tuple(rule)[3:])
-    options = *row, name, numbers, edges.kind, edges.num_src, edges.num_dst
+    options = *_write_rule(rule), name, numbers, edges.kind, edges.num_src, edges.num_dst
     return torch.ops.gcn_ext.propagate(x, *tensors, *options, M.transposed)
 
 
@@ -87,7 +85,7 @@ def multiply_by_values(matrix: Matrix, transposed: bool, x: Tensor) -> Tensor:
 def _propagate(x: Tensor, src: Tensor, dst: Tensor, weight: Tensor | None, *rest: Any) -> Tensor:
     from gcn_ext.operator.bound import BoundOperator  # it imports this module, for its routes
 
-    batch, degree, tensor, powers, rule, name, numbers, kind, num_src, num_dst, transposed = rest
+    batch, degree, tensor, floats, rule, name, numbers, kind, num_src, num_dst, transposed = rest
     ids, mode = Ids((src, dst), "src_dst", (num_src, num_dst), kind), find_mode(x.device)
     if rule is None:
         graph, recipe = Graph.read(ids, None, mode), Recipe(UNNORMALISED)
@@ -97,11 +95,16 @@ def _propagate(x: Tensor, src: Tensor, dst: Tensor, weight: Tensor | None, *rest
         held = find_held((src, dst, weight, batch), kind, (num_src, num_dst))
         graph = held or Graph.read(ids, weight, mode).with_batch(batch, mode)
         if numbers is not None:
-            name = numbers[0] if name == "one" else tuple(numbers)
+            name = numbers[0] if name == "scalar" else tuple(numbers)
         lambda_max = name if tensor is None else tensor
-        recipe, matrix = Recipe(_read_rule(rule, *powers), degree, lambda_max), None
+        recipe, matrix = Recipe(_read_rule(rule, *floats), degree, lambda_max), None
     M = BoundOperator(graph, recipe, x.dtype, mode, matrix=matrix, transposed=transposed)
     return M.step(x).contiguous()
+
+
+def _write_rule(rule: Convention) -> tuple[list[float], str]:
+    """Its first three fields, which are numbers and may be symbolic, and the rest as text."""
+    return [float(number) for number in rule[:3]], str(tuple(rule)[3:])
 
 
 @functools.cache

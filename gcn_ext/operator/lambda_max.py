@@ -63,7 +63,7 @@ def _without_empty_graphs(graph: Graph, mode: Mode) -> Graph:
     if batch is None or not (mode.readable and len(batch)) or batch.max() < len(batch):
         return graph
     batch = batch.unique(return_inverse=True)[1]
-    return Graph.of(graph.edges, graph.weight, batch, graph.signed, lasts=False)
+    return Graph.of(graph.edges, graph.weight, batch, graph.signed, reusable=False)
 
 
 def _per_graph(given: Lambda, L: Matrix, graph: Graph, num_graphs: int, mode: Mode) -> Tensor:

@@ -1,4 +1,7 @@
-"""The routes by which a product can run, and the one function that chooses among them."""
+"""The routes by which a product can run, and the one function that chooses among them.
+
+The usual call on a small graph on the CPU does not come here, as `small.py` serves it.
+"""
 
 import functools
 from collections.abc import Callable
@@ -28,7 +31,7 @@ _PIECE = 2**24  # numbers in the messages that are made at once
 
 
 def choose_route(M: "BoundOperator", x: Tensor) -> Route:
-    """The first row that applies. The manual's page on the architecture has the same table."""
+    """The first route that applies. The manual's page on the architecture has them as a table."""
     mode = M.mode
     if M.observer is not None:
         return M.observer

@@ -1,7 +1,8 @@
 """A shortcut for the usual call on a small graph, whose time would otherwise go into Python.
 
 It has the same normalisation, filters, cache and kernel as any call, but makes no `Graph`, `Matrix`
-or `BoundOperator`. It declines all that is unusual or wrong, and leaves that to the general way.
+or `BoundOperator`, and so never reaches `choose_route`. It declines all that is unusual or wrong,
+and the layer then takes the general way.
 """
 
 import torch
@@ -16,7 +17,7 @@ from gcn_ext.graph import cache
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.numpy_edges import NUMPY_BELOW, NUMPY_TYPES, Array, NumpyEdges, read_edges
 from gcn_ext.graph.weights import is_constant, read_usual_weight
-from gcn_ext.kernels.buffers import LARGE
+from gcn_ext.kernels.buffers import is_large
 from gcn_ext.kernels.dense.sums import add_terms
 from gcn_ext.kernels.sparse import cpu
 from gcn_ext.operator import routes
@@ -46,7 +47,7 @@ def read_graph(
     if type(x) is not Tensor or x.layout is not torch.strided:
         return None
     # Features with batch dimensions go edge by edge here, which is quick only for few messages.
-    if 4 * x.numel() >= LARGE or (x.ndim != 2 and not routes.has_few_messages(shape[-1], x)):
+    if is_large(x) or (x.ndim != 2 and not routes.has_few_messages(shape[-1], x)):
         return None
     if dtype not in NUMPY_TYPES or private.is_any_autocast_on():
         return None
@@ -106,7 +107,7 @@ class SmallOperator:
     def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
         if x.requires_grad:
             if torch.is_grad_enabled():
-                return _Product.apply(x, (self, transposed))
+                return _SmallProduct.apply(x, (self, transposed))
             x = x.detach()
         if (loaded := self.loaded[transposed]) is None:
             loaded = cpu.load_arrays(*self.entries, self.edges, transposed)
@@ -146,7 +147,7 @@ class SmallOperator:
         return add_terms(out, a, terms, True)
 
 
-class _Product(torch.autograd.Function):
+class _SmallProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, call: tuple[SmallOperator, bool]) -> Tensor:
         ctx.call = call

@@ -117,7 +117,7 @@ class PyGLayer(Layer, MessagePassing):
         return out if activation is None else activation(out)
 
     def _weights(self, lins: Sequence[AnyLayer], x: Tensor, biased: bool = False) -> list[Weight]:
-        """The weights of `lins`, or if using those would differ from calling them, functions."""
+        """Each one's weight, or if any is hooked, replaced or has a stray bias, their calls."""
         weights: list[Weight] = []
         for lin in lins:
             if (found := plain_linear(lin, _LINEAR)) is None or not (biased or found[1] is None):
@@ -172,7 +172,7 @@ class PyGLayer(Layer, MessagePassing):
         return self.variant is None and bool(self._multi_hop or self._adds_loops())
 
     def _may_wait(self) -> bool:
-        """PyG waits to find a graph's own loops. `cached` needs our cache, and so a wait."""
+        """PyG itself waits to find self-loops. With `cached`, we must wait to check the cache."""
         return bool(self._adds_loops() or getattr(self, "cached", False))
 
     def _is_small_for_gpu(self, given: object, x: Tensor, mode: Mode) -> bool:
@@ -193,7 +193,7 @@ class PyGLayer(Layer, MessagePassing):
         return through_propagate(M, self, observed == "matrix")
 
     def _backend(self, device: torch.device, mode: Mode) -> Backend:
-        """Both end in the same kernel, but PyG's `spmm` first fills a second buffer with zeros."""
+        """torch's CSR product. PyG's `spmm` ends in it too, but first zero-fills a spare buffer."""
         return csr.backend(self.message_and_aggregate) if mode.forced else csr.BACKEND
 
     def __repr__(self) -> str:

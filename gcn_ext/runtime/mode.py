@@ -11,7 +11,7 @@ from gcn_ext import checks
 from gcn_ext.runtime import private
 
 T = TypeVar("T")
-Kernel = Literal["cpu", "framework", "per_edge"]
+Kernel = Literal["cpu", "gpu", "per_edge"]
 
 # Other subclasses of `Tensor` expect to see each operation, and may lack the ones that kernels use.
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
@@ -40,8 +40,8 @@ class Mode(NamedTuple):
     captured: bool = False  # kernels are recorded in a CUDA graph, and nothing is computed yet
     traced: bool = False  # operations are recorded for other tensors, so sizes may be symbolic
     compiled: bool = False  # the recording may hold our custom operators
-    gpu: bool = False  # choose as on a GPU, where the host waits for each value that it reads
-    kernel: Kernel = "per_edge"
+    gpu: bool = False  # the host waits for each value that it reads, or `use_kernel` pretends so
+    kernel: Kernel = "per_edge"  # whose sparse kernels may run: the CPU's, a GPU's, or none
     forced: bool = False  # `use_kernel` asks for fused kernels at any size
     ordered: bool = False  # a GPU must add in a fixed order, as deterministic mode asks
 
@@ -94,7 +94,7 @@ def find_mode(device: torch.device) -> Mode:
     fuses = eager and chosen != "per_edge" and kind in ("cpu", "cuda")
     # cuSPARSE adds in any order, and torch does not object. It does make a scatter deterministic.
     ordered = gpu and chosen != "framework" and torch.are_deterministic_algorithms_enabled()
-    kernel: Kernel = ("framework" if gpu else "cpu") if fuses and not ordered else "per_edge"
+    kernel: Kernel = ("gpu" if gpu else "cpu") if fuses and not ordered else "per_edge"
     caches, forced = eager and readable, chosen == "framework"
     return Mode(eager, readable, caches, captured, traced, False, gpu, kernel, forced, ordered)
 

@@ -122,7 +122,7 @@ class ScaledGather(NamedTuple):
         if (weight := self._weight(dtype)) is not None:  # which may be NaN, so it is not checked
             weight = weight.mT.unsqueeze(-1)
             is_flat = weight.numel() == len(dst)
-            graph = Graph.of(graph.edges, weight.reshape(-1) if is_flat else weight, lasts=False)
+            graph = Graph.of(graph.edges, weight.reshape(-1) if is_flat else weight, reusable=False)
         M = BoundOperator(graph, Recipe(UNNORMALISED), dtype, mode)
         out = (
             M.step(x.squeeze(-3)) if heads == 1 and not M.per_sample else M.step(x).movedim(-3, -2)

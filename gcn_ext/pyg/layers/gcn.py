@@ -9,13 +9,18 @@ from torch import Tensor
 from gcn_ext import checks
 from gcn_ext.core import filters
 from gcn_ext.core.conventions import VARIANTS
-from gcn_ext.nn.drop_in import DropIn
+from gcn_ext.nn.drop_in import AnyLayer, DropIn
 from gcn_ext.nn.layer import Activation, Initializer
 from gcn_ext.nn.modules import member
 from gcn_ext.pyg.conventions import gcn_norm, runs_per_edge
 from gcn_ext.pyg.graph import Adjacency
 from gcn_ext.pyg.layer import PyGLayer
 from gcn_ext.runtime.entry import entry
+
+
+def _is_improved(layer: AnyLayer) -> str | None:
+    """PyG ignores `improved` on a graph without weights, and we honour it."""
+    return "`improved=True` could answer differently" if layer.improved else None
 
 
 class GCNConv(PyGLayer, builtin.GCNConv):
@@ -44,7 +49,7 @@ class GCNConv(PyGLayer, builtin.GCNConv):
         builtin.GCNConv,
         gcn_norm("normalize", "add_self_loops", "improved"),
         extras=("variant", "activation", "weight_initializer", "bias_initializer"),
-        differs=(lambda c: "`improved=True` could answer differently" if c.improved else None,),
+        differs=(_is_improved,),
         gains_nothing=(runs_per_edge,),
     )
 
@@ -85,14 +90,11 @@ class GCNConv(PyGLayer, builtin.GCNConv):
         return self.__dict__.setdefault("_loops_chosen", self.add_self_loops != self.normalize)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "variant" and value is None and self.variant and not self._chose_loops():
-            self.add_self_loops = self.normalize  # as it was before the variant set it
+        """`to_hetero` reads `add_self_loops`, so it follows `variant` unless the caller set it."""
+        if name == "variant" and (value or self.variant) and not self._chose_loops():
+            rule = VARIANTS.get(str(value))
+            self.add_self_loops = self.normalize if rule is None else bool(rule.fill)
         super().__setattr__(name, value)
-
-    def _set_variant(self, variant: str | None) -> None:
-        super()._set_variant(variant)
-        if variant is not None:  # `to_hetero` reads this to see if a layer can be bipartite
-            self.add_self_loops = bool(VARIANTS[variant].fill)
 
     @entry
     def forward(
