@@ -82,6 +82,14 @@ def test_imports_point_one_way(part, forbidden):
     assert not [name for name in names if name.startswith(forbidden)]
 
 
+def test_every_drop_in_is_exported_so_that_convert_finds_it(adapter):
+    files = PACKAGE.glob(f"{adapter.name}/layers/*.py")
+    classes = [node for file in files for node in ast.parse(file.read_bytes()).body]
+    names = {getattr(node, "name", "") for node in classes if "= DropIn(" in ast.unparse(node)}
+    assert "ChebConv" in names
+    assert names <= set(adapter.module.__all__)
+
+
 @pytest.mark.parametrize("name", MODULES)
 @pytest.mark.parametrize("file", sorted(CHECKPOINTS.glob("*.pt")), ids=lambda file: file.stem)
 def test_stored_checkpoints_load_and_give_their_stored_output(adapter, name, file):

@@ -4,16 +4,9 @@ from gcn_ext._frameworks import publish, require
 
 require("dgl")
 
-from gcn_ext.dgl.layers import (
-    APPNPConv,
-    ChebConv,
-    ChebIIConv,
-    GCN2Conv,
-    GraphConv,
-    SGConv,
-    TAGConv,
-    TemporalChebConv,
-)
+from gcn_ext.dgl.layers.chebyshev import ChebConv, ChebIIConv, TemporalChebConv
+from gcn_ext.dgl.layers.gcn import GraphConv
+from gcn_ext.dgl.layers.relatives import APPNPConv, GCN2Conv, SGConv, TAGConv
 from gcn_ext.dgl.models import GCN, ChebNet, ChebNetII, GraphClassifier, coarsen
 
 __all__ = [

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from gcn_ext import checks
 from gcn_ext.dgl.graph import read_graph, with_batch
-from gcn_ext.dgl.layers import ChebConv, ChebIIConv, GraphConv
+from gcn_ext.dgl.layers.chebyshev import ChebConv, ChebIIConv
+from gcn_ext.dgl.layers.gcn import GraphConv
 from gcn_ext.graph.dgl_graphs import DGLGraph
 from gcn_ext.graph.graph import Graph
 from gcn_ext.nn import coarsening

@@ -1,6 +1,7 @@
 """What every kind of edges supplies: an edge list, a dense matrix and a shard."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -14,7 +15,6 @@ from gcn_ext.runtime.mode import Mode
 
 if TYPE_CHECKING:
     from gcn_ext.graph.edge_list import EdgeList
-    from gcn_ext.graph.shard import Shard
 
 
 class Edges(ABC):
@@ -123,9 +123,9 @@ class Edges(ABC):
 
     # The rest does nothing unless other processes hold a part of the graph.
 
-    shard: "Shard | None" = None  # these edges again, if they are one rank's part
+    is_whole = True
 
-    def fetch_boundary(self, values: Tensor) -> Tensor:
+    def fetch_boundary(self, values: Tensor, intent: object = None) -> Tensor:
         """Values of all sources, given those of the nodes that this process owns."""
         return values
 
@@ -135,4 +135,19 @@ class Edges(ABC):
 
     def require_whole(self, what: str, fix: str = "") -> None:
         """Raise if this is only a part of the graph."""
+        return
+
+    def barrier(self, flag: bool = False, *intent: object) -> bool:
+        """Wait for the other ranks, and return whether any of them has set its `flag`.
+
+        It raises if one of them has met bad input, or has another `intent`: what it is about to do.
+        """
+        return flag
+
+    def finish(self, arguments: Sequence[object], result: object) -> None:
+        """End a public call on all ranks."""
+        return
+
+    def fail(self, error: Exception) -> None:
+        """Tell the other ranks, at their next barrier, that this one has met bad input."""
         return

@@ -262,8 +262,8 @@ class Graph(HasEdges):
                 or not mode.readable
                 or weights.check_weight(weight, name, mode, deferred)
             )
-            if self.edges.shard is not None and mode.readable:
-                signed = self.edges.shard.barrier(signed, name)
+            if mode.readable:
+                signed = self.edges.barrier(signed, name)
             values = weight.detach().clone() if copies else weight
             return Graph.of(self.edges_for(mode), values, self.batch, signed, self.origin, reusable)
 
@@ -296,7 +296,7 @@ class Graph(HasEdges):
     ) -> "Graph":
         """`make(reusable)`, which adds `tensor` to this graph, from the cache where that may be."""
         # A shard's matrix also depends on the other ranks' weights, which we cannot compare.
-        if self.matrices is None or not mode.caches or self.edges.shard is not None:
+        if self.matrices is None or not mode.caches or not self.edges.is_whole:
             return make(False)
         owner = self._original or self
         key = role, id(owner), cache.place(tensor, mode)

@@ -31,6 +31,8 @@ class Plan(NamedTuple):
 class Shard(EdgeList):
     """Its sources are the rank's own nodes, and then the boundary: those that other ranks own."""
 
+    is_whole = False
+
     def __init__(self, src: Tensor, dst: Tensor, num_nodes: int, plan: Plan, *known: bool) -> None:
         super().__init__(src, dst, (num_nodes + sum(plan.received), num_nodes), "square", *known)
         self.num_rows, self.plan = num_nodes, plan
@@ -45,10 +47,6 @@ class Shard(EdgeList):
             "features nor the reversed `flow`. Shard `edge_index.flip(0)`, and use "
             "`flow='source_to_target'`."
         )
-
-    @property
-    def shard(self) -> "Shard":  # type: ignore[override]
-        return self
 
     def require_whole(self, what: str, fix: str = "") -> None:
         fix = fix or "Run it in one process, on a subgraph if need be."
@@ -76,10 +74,6 @@ class Shard(EdgeList):
         return highest + zero / count.clamp(min=1)
 
     def barrier(self, flag: bool = False, *intent: object, error: Exception | None = None) -> bool:
-        """Wait for the other ranks, and return whether any of them has set its `flag`.
-
-        It raises if one of them has met bad input, or has another `intent`: what it is about to do.
-        """
         described = repr([_outline(part) for part in intent])
         code = zlib.crc32(described.encode())  # `hash` differs between processes
         # On the CPU, the ranks agree without waiting for the work that is queued on their GPUs.
@@ -101,16 +95,12 @@ class Shard(EdgeList):
             )
         return bool(any_flag)
 
-    def finish(self, values: Sequence[object]) -> None:
-        """End a public call, of which `values` are the arguments and the result.
-
-        Ranks must agree on which of them need a gradient, or their backward passes would differ.
-        """
-        tensors = [value for value in values if isinstance(value, Tensor)]
+    def finish(self, arguments: Sequence[object], result: object) -> None:
+        """Ranks must agree on what needs a gradient, or their backward passes would differ."""
+        tensors = [value for value in (*arguments, result) if isinstance(value, Tensor)]
         self.barrier(False, is_recording() * sum(t.requires_grad for t in tensors))
 
     def fail(self, error: Exception) -> None:
-        """Tell the other ranks, at their next barrier, that this one has met bad input."""
         if "_known_to_all" not in vars(error):
             with contextlib.suppress(RuntimeError):  # a lost rank must not hide this error
                 self.barrier(error=_known_to_all(error))

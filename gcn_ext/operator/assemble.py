@@ -41,10 +41,9 @@ def prepare(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Mat
     key = (_by_content(graph, recipe, mode) if has_tensors else recipe), dtype, mode.ordered
     matrices = graph.matrices if key[0] is not None else None
     found = None if matrices is None else matrices.get(key)
-    if (shard := graph.edges.shard) is not None:  # assembling takes exchanges, so all ranks do it
-        if shard.barrier(found is None, recipe.rule, recipe.lambda_max, dtype, graph.weight):
-            found = None
-    if found is not None:
+    # Assembling a shard takes exchanges, so if any rank has to, then all do.
+    must = graph.edges.barrier(found is None, recipe.rule, recipe.lambda_max, dtype, graph.weight)
+    if found is not None and not must:
         return found
     if matrices is None or not mode.caches:
         return assemble(graph, recipe, dtype, mode)
@@ -67,7 +66,7 @@ def prepare(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Mat
 def _by_content(graph: Graph, recipe: Recipe, mode: Mode) -> Hashable | None:
     """A key for a recipe that holds tensors, or None if its matrix cannot be kept."""
     tensors = [part for part in recipe if isinstance(part, Tensor)]
-    if mode.gpu or graph.edges.shard is not None or not all(map(is_constant, tensors)):
+    if mode.gpu or not graph.edges.is_whole or not all(map(is_constant, tensors)):
         return None
     return tuple(
         (t.dtype, t.shape, cache.digest(t)) if isinstance(t, Tensor) else t for t in recipe

@@ -101,11 +101,11 @@ class BoundOperator:
     def step(self, x: Tensor, a: Scalar = 1.0, *terms: Term) -> Tensor:
         if x.layout != torch.strided or x.dtype is not self.dtype:
             x = x.to_dense().to(self.dtype)
-        if (shard := self.graph.edges.shard) is not None and not self.transposed:
-            x = shard.fetch_boundary(x, intent=self.commutes)  # all ranks have hooks, or none has
-        out = choose_route(self, x)(self, x)
-        if shard is not None and self.transposed:
-            out = shard.return_boundary(out)
+        if self.transposed:
+            out = self.graph.edges.return_boundary(choose_route(self, x)(self, x))
+        else:  # on a shard, all ranks have hooks, or none has
+            x = self.graph.edges.fetch_boundary(x, intent=self.commutes)
+            out = choose_route(self, x)(self, x)
         return add_terms(out, a, terms, self.mode.eager) if terms or a != 1 else out
 
     def polynomial(self, x: Tensor, coefficients: Coefficients, basis: Basis) -> Tensor:
@@ -115,7 +115,7 @@ class BoundOperator:
         matrix, mode = self.matrix, self.mode
         if matrix is None or not (matrix.reused and mode.caches and is_constant(x)):
             return None
-        if x.layout != torch.strided or self.graph.edges.shard is not None:
+        if x.layout != torch.strided or not self.graph.edges.is_whole:
             return None
         key = "propagated", id(matrix), *coefficients, cache.place(x, mode)
         propagate = functools.partial(self.polynomial, x.detach(), coefficients, MONOMIAL)
@@ -140,7 +140,7 @@ class BoundOperator:
         saved = columns_spared(weight, terms, steps, edges if self.mode.eager else None)
         # Going first, the weight's gradient needs `x`, which the activation before this layer keeps
         # anyway. Going second, it needs M x as well. Compiled code also runs faster in this order.
-        if saved == 0 and self.builtin.saves_x and x.requires_grad and edges.shard is None:
+        if saved == 0 and self.builtin.saves_x and x.requires_grad and edges.is_whole:
             if self.mode.compiled or (self.mode.eager and is_large(x)):
                 return True
         # Sums may lie outside float16's range, so multiplying them would lose the tensor cores.

@@ -25,7 +25,8 @@ def refuse_changes(
         return
     writes, passes = count_writes(source), itertools.count()
     hooked = hooks_saved_tensors()  # torch then allows writes before the first backward pass
-    source_ref, copy_ref, shard = weakref.ref(source), weakref.ref(copy), edges.shard
+    source_ref, copy_ref = weakref.ref(source), weakref.ref(copy)
+    shard = None if edges.is_whole else edges
 
     def has_changed(now: Tensor | None, before: Tensor | None) -> bool:
         is_first = not next(passes)

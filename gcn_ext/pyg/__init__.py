@@ -4,19 +4,17 @@ from gcn_ext._frameworks import publish, require
 
 require("torch_geometric")
 
-from gcn_ext.pyg.layers import (
+from gcn_ext.pyg.layers.chebyshev import ChebConv, ChebIIConv, TemporalChebConv
+from gcn_ext.pyg.layers.gcn import GCNConv
+from gcn_ext.pyg.layers.relatives import (
     APPNP,
     ARMAConv,
-    ChebConv,
-    ChebIIConv,
     GCN2Conv,
-    GCNConv,
     LGConv,
     MixHopConv,
     SGConv,
     SSGConv,
     TAGConv,
-    TemporalChebConv,
 )
 from gcn_ext.pyg.models import GCN, ChebNet, ChebNetII, GraphClassifier, coarsen
 

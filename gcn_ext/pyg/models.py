@@ -10,7 +10,8 @@ from gcn_ext.nn import coarsening
 from gcn_ext.nn.drop_in import AnyLayer
 from gcn_ext.nn.models import ChebNetBase, ChebNetIIBase, ClassifierBase, GCNBase
 from gcn_ext.pyg.graph import Adjacency, read_graph
-from gcn_ext.pyg.layers import ChebConv, ChebIIConv, GCNConv
+from gcn_ext.pyg.layers.chebyshev import ChebConv, ChebIIConv
+from gcn_ext.pyg.layers.gcn import GCNConv
 from gcn_ext.runtime.entry import entry
 from gcn_ext.runtime.mode import find_mode
 

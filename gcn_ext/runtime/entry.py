@@ -41,22 +41,18 @@ def entry(function: Function) -> Function:
             result = function(*args, **kwargs)
         except BAD_INPUT as error:
             for value in values:
-                if _is_shard(value):
-                    cast(HasEdges, value).edges.fail(error)
+                # In its own constructor, a graph has no edges yet.
+                if isinstance(value, HasEdges) and hasattr(value, "edges"):
+                    value.edges.fail(error)
             raise
         for value in values:
-            if isinstance(value, HasEdges) and value.edges.shard is not None:
-                value.edges.finish((*values, result))
+            if isinstance(value, HasEdges):
+                value.edges.finish(values, result)
         return result
 
     # The compiler counts its recompilations by code object, so each wrapper needs its own.
     call.__code__ = call.__code__.replace(co_name=function.__name__)
     return cast(Function, functools.wraps(function)(call))
-
-
-def _is_shard(value: object) -> bool:
-    """In its own constructor, a graph has no edges yet."""
-    return isinstance(value, HasEdges) and hasattr(value, "edges") and value.edges.shard is not None
 
 
 def _is_traceable(value: object) -> bool:
@@ -65,5 +61,5 @@ def _is_traceable(value: object) -> bool:
     if isinstance(value, (tuple, list)):
         return all(_is_traceable(item) for item in value)
     if isinstance(value, HasEdges):
-        return not _is_shard(value)
+        return not hasattr(value, "edges") or value.edges.is_whole
     return value is None or isinstance(value, (torch.nn.Module, int, float, str, type))

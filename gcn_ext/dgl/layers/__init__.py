@@ -1,16 +1,6 @@
-"""The layers. Models stored whole with 0.1.0 name them by this module."""
+"""The layers. Models stored whole with 0.1.0 name these three by this module."""
 
-from gcn_ext.dgl.layers.chebyshev import ChebConv, ChebIIConv, TemporalChebConv
+from gcn_ext.dgl.layers.chebyshev import ChebConv, TemporalChebConv
 from gcn_ext.dgl.layers.gcn import GraphConv
-from gcn_ext.dgl.layers.relatives import APPNPConv, GCN2Conv, SGConv, TAGConv
 
-__all__ = [
-    "APPNPConv",
-    "ChebConv",
-    "ChebIIConv",
-    "GCN2Conv",
-    "GraphConv",
-    "SGConv",
-    "TAGConv",
-    "TemporalChebConv",
-]
+__all__ = ["ChebConv", "GraphConv", "TemporalChebConv"]
