@@ -411,18 +411,19 @@ def test_what_is_dropped_is_let_go_without_the_garbage_collector(fused, dropped)
 
 @pytest.mark.parametrize("loops", [False, True])
 @pytest.mark.parametrize("kind", ["gcn", "sym", "cheb"])
-def test_one_unweighted_matrix_takes_under_32_bytes_per_edge(adapter, kind, loops):
-    adapter, edges = adapter._replace(device="cpu"), random_graph(5000, 50_000).edge_index
-    edges[0] = (edges[1] + torch.randint(1, 5000, (50_000,))) % 5000
+@pytest.mark.parametrize("n", [2000, 5000])  # the first takes the shortcut for small graphs
+def test_one_unweighted_matrix_takes_under_32_bytes_per_edge(adapter, kind, loops, n):
+    adapter, edges = adapter._replace(device="cpu"), random_graph(n, 10 * n).edge_index
+    edges[0] = (edges[1] + torch.randint(1, n, (10 * n,))) % n
     if loops:
-        edges[0, :5000] = edges[1, :5000]
+        edges[0, :n] = edges[1, :n]
     options = {"variant": "sym"} if kind == "sym" else {}
     layer = adapter.cheb(2, 2, 3) if kind == "cheb" else adapter.gcn(2, 2, **options)
-    x, graph = torch.randn(5000, 2, requires_grad=True), adapter.graph(edges, 5000)
+    x, graph = torch.randn(n, 2, requires_grad=True), adapter.graph(edges, n)
     with allocations() as used:
         for _ in range(2):
             torch.autograd.grad(adapter.call(layer.float(), x, graph).sum(), x)
-    assert 8 < used["kept"] / 50_000 < 32
+    assert 8 < used["kept"] / (10 * n) < 32
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it relies on fo
 NAMES = "pyg.GCNConv", "pyg.ChebConv", "pyg.APPNP", "dgl.GraphConv", "dgl.ChebConv", "dgl.APPNPConv"
 KEPT = [Case(name, nodes=2000) for name in (*NAMES, PRODUCT.name)]
 WINDOWS = [(150_000, 200, False), (150_000, 200, True), (400, 9000, False)]
+WINDOWS += [(150_000, 60, False, Case("pyg.GCNConv", width=1, outputs=1))] * INSTALLED["pyg"]
 
 
 def resident():
@@ -71,17 +72,21 @@ def changing_sizes(framework, ours=True, steps=20):
     return growth(step, steps, warm_up=2)
 
 
-def windows(nodes, steps, weighted):
+def windows(nodes, steps, weighted, case=None):
     """Slices of one long list of edges, which lives on, so that none of them ever dies."""
     events, weights = torch.randint(nodes, (2, steps + 302)), torch.rand(steps + 302)
     x, starts = torch.randn(nodes, 1, requires_grad=True), iter(range(steps + 2))
+    layer = case and case.layer().float()
 
     def step():
         window = slice(start := next(starts), start + 300)
         for _ in range(2):  # as two layers would
             weight = weights[window] if weighted else None
-            graph = gcn_ext.Graph(events[:, window], weight, num_nodes=nodes)
-            (graph.operator() @ x).sum().backward()
+            if layer:
+                layer(x, events[:, window], weight).sum().backward()
+            else:
+                graph = gcn_ext.Graph(events[:, window], weight, num_nodes=nodes)
+                (graph.operator() @ x).sum().backward()
 
     return growth(step, steps, warm_up=2)
 

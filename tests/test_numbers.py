@@ -473,7 +473,7 @@ def test_a_large_layer_keeps_no_propagated_features_for_its_backward_pass(width)
     x, saved = torch.randn(12, width).double().requires_grad_(width == 16), []
     with gcn_ext.use_kernel("per_edge"):
         wanted, weights = layer(x, edges), list(layer.parameters())
-    with mock.patch("gcn_ext.operator.bound.LARGE", 1):
+    with mock.patch("gcn_ext.kernels.buffers.LARGE", 1):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t):
             out = layer(x, edges)
         later = layer(x, edges)
@@ -496,7 +496,7 @@ def test_a_large_input_may_be_written_to_where_the_builtin_allows_it(adapter, le
         grads = []
         for size in 1, 2**40:
             h = torch.ones(12, 4, device=adapter.device).double().requires_grad_(learnable) * 2
-            with mock.patch("gcn_ext.operator.bound.LARGE", size):
+            with mock.patch("gcn_ext.kernels.buffers.LARGE", size):
                 h += adapter.call(layer, h, adapter.graph(edges, 12))
             grads.append(torch.autograd.grad(h.sin().sum(), next(layer.parameters()))[0])
         close(*grads)

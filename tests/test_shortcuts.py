@@ -144,6 +144,16 @@ def test_the_shortcut_for_small_graphs_gives_the_general_ways_bits(
         close(*pair, 0 if adapter.device == "cpu" else 1e-4)
 
 
+def test_a_vectorised_jacobian_after_a_training_step(adapter):
+    """By then, the shortcut keeps only what its kernel needs."""
+    layer, (_, edges, _) = adapter.gcn(3, 2, variant="rw"), random_graph()
+    x, graph = torch.randn(12, 3).double().to(adapter.device), adapter.graph(edges, 12)
+    adapter.call(layer, x, graph).sum().backward()
+    jacobian = torch.autograd.functional.jacobian
+    found = jacobian(lambda x: adapter.call(layer, x, graph), x, vectorize=True)
+    close(found, jacobian(lambda x: expected(layer, x, edges), x.cpu()))
+
+
 @pytest.mark.parametrize("k", [0, 3])
 @pytest.mark.parametrize("width", [2, 5])
 def test_a_tiny_graph_with_batched_features(adapter, k, width):

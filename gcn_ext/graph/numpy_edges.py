@@ -3,7 +3,6 @@
 A call costs less in NumPy than in torch, and a loop over many edges costs more.
 """
 
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -16,6 +15,7 @@ from gcn_ext.graph.memory import bytes_of
 from gcn_ext.graph.validation import MAX_SIZE
 
 Array = NDArray[Any]
+Entries = tuple[Array, Array, Array]  # a matrix's sources, destinations and values
 
 NUMPY_BELOW = 4096  # edges
 NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
@@ -26,12 +26,12 @@ def read_edges(
     ids: tuple[Tensor, ...], reverse: bool, sizes: tuple[int, int], kind: Kind
 ) -> "NumpyEdges | None":
     """A copy of one [2, E] tensor or its two rows. It is None if some id may be out of range."""
-    if (unsigned := _UNSIGNED.get(ids[0].dtype)) is None or max(sizes) > MAX_SIZE - NUMPY_BELOW:
+    if (unsigned := _UNSIGNED.get(ids[0].dtype)) is None:
         return None
     both = np.frombuffer(b"".join(map(bytes_of, ids)), unsigned)
     # Read without a sign, a negative id is too large as well. `argmax` is quicker than `max`.
     largest, count = both.item(both.argmax()), len(both) // 2
-    if largest >= max(sizes):
+    if not largest < max(sizes) <= MAX_SIZE - count:
         return None
     both = both.astype(np.int32)
     src, dst = (both[count:], both[:count]) if reverse else (both[:count], both[count:])
@@ -48,7 +48,8 @@ class NumpyEdges:
 
     def __init__(self, src: Array, dst: Array, sizes: tuple[int, int], kind: Kind) -> None:
         self.src, self.dst, (self.num_src, self.num_dst) = src, dst, sizes
-        self.size, self.kind, self.memo = len(src), kind, dict[Hashable, bool]()
+        self.size, self.kind = len(src), kind
+        self.memo: dict[str, bool] = {}
         self.has_loops = b"\1" in (src == dst).tobytes()  # several times as quick as `any`
 
     def ones(self, dtype: torch.dtype) -> Array:
@@ -87,8 +88,8 @@ class NumpyEdges:
     def fill_loops(self, weight: Values, fill: float) -> None:
         return None
 
-    def entries(self, values: Array, diagonal: Values) -> tuple[Array, Array, Array]:
-        """The sources, destinations and values of a matrix. A `diagonal` replaces the loops."""
+    def entries(self, values: Array, diagonal: Values) -> Entries:
+        """Those of the matrix with `values` on these edges. A `diagonal` replaces the loops."""
         src, dst = self.src, self.dst
         if diagonal is not None and self.has_loops:
             others = src != dst

@@ -11,7 +11,7 @@ from gcn_ext.core.conventions import Convention
 from gcn_ext.core.normalise import Factors, edge_values
 from gcn_ext.core.scatter import axis, column, concatenate
 from gcn_ext.graph.edges import Edges
-from gcn_ext.graph.numpy_edges import Array
+from gcn_ext.graph.numpy_edges import Entries
 from gcn_ext.runtime.autograd import Memo, remember
 from gcn_ext.runtime.mode import Mode
 
@@ -29,8 +29,7 @@ class Matrix:
     shares_layout = True
     # Whether its values are the caller's own tensor. Autograd then saves it, and notices a write.
     borrowed = False
-    # On a small graph, its entries' sources, destinations and values, as NumPy has made them.
-    in_numpy: tuple[Array, Array, Array] | None = None
+    in_numpy: Entries | None = None  # on a small graph, as NumPy has made them
 
     def __init__(self, edges: Edges, dtype: torch.dtype, factors: Factors) -> None:
         self.edges, self.dtype, self._factors = edges, dtype, factors

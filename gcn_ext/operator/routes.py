@@ -25,8 +25,7 @@ if TYPE_CHECKING:
 Route = Callable[["BoundOperator", Tensor], Tensor]
 
 TINY_BELOW = 2**15  # edges times features
-# From so many edges, a list that joins over half of all pairs is faster as a dense matrix.
-_DENSE_FROM = 4096
+_DENSE_FROM = 4096  # edges
 _PIECE = 2**24  # numbers in the messages that are made at once
 
 
@@ -58,7 +57,7 @@ def choose_route(M: "BoundOperator", x: Tensor) -> Route:
     if mode.kernel == "cpu" and not per_feature:
         if not matrix.reused and _is_tiny(M, x):
             return plain
-        if edges.size >= _DENSE_FROM and 2 * edges.size > edges.num_src * edges.num_dst:
+        if is_nearly_complete(edges.size, edges.num_src, edges.num_dst):
             return dense_list
     if values is not None and (per_feature or x.numel() < 2 * values.numel()):
         return fused_values
@@ -75,6 +74,11 @@ def choose_backend(M: "BoundOperator") -> Backend:
     if M.mode.kernel == "cpu" and (M.graph.weight is None or not M.graph.per_feature):
         return cpu.BACKEND
     return M.builtin.backend(M.graph.edges.device, M.mode)
+
+
+def is_nearly_complete(edges: int, num_src: int, num_dst: int) -> bool:
+    """Whether a list of so many edges is faster as a dense matrix, on a CPU."""
+    return edges >= _DENSE_FROM and 2 * edges > num_src * num_dst
 
 
 def has_few_messages(edges: int, x: Tensor) -> bool:

@@ -15,7 +15,14 @@ from gcn_ext.core.spectrum import rescale
 from gcn_ext.core.weights import columns_spared
 from gcn_ext.graph import cache
 from gcn_ext.graph.edge_list import EdgeList
-from gcn_ext.graph.numpy_edges import NUMPY_BELOW, NUMPY_TYPES, Array, NumpyEdges, read_edges
+from gcn_ext.graph.numpy_edges import (
+    NUMPY_BELOW,
+    NUMPY_TYPES,
+    Array,
+    Entries,
+    NumpyEdges,
+    read_edges,
+)
 from gcn_ext.graph.weights import is_constant, read_usual_weight
 from gcn_ext.kernels.buffers import is_large
 from gcn_ext.kernels.dense.sums import add_terms
@@ -27,6 +34,8 @@ from gcn_ext.operator.lambda_max import refuse_tiny
 from gcn_ext.runtime import private
 from gcn_ext.runtime.autograd import Context, Gradients, is_batched, outside_inference_mode, release
 from gcn_ext.runtime.mode import USUAL
+
+SHORTCUT_BELOW = 2**15  # edges
 
 
 def read_graph(
@@ -42,12 +51,15 @@ def read_graph(
     The caller has found that its mode is `USUAL`.
     """
     last, dtype = ids[-1], x.dtype
-    if not 0 < (shape := last.shape)[-1] < NUMPY_BELOW or not last.is_cpu:
+    if not 0 < (count := (shape := last.shape)[-1]) < SHORTCUT_BELOW or not last.is_cpu:
+        return None
+    # The general way keeps several sets of weights for a graph, and has a dense product.
+    if count >= NUMPY_BELOW and (weight is not None or routes.is_nearly_complete(count, *sizes)):
         return None
     if type(x) is not Tensor or x.layout is not torch.strided:
         return None
     # Features with batch dimensions go edge by edge here, which is quick only for few messages.
-    if is_large(x) or (x.ndim != 2 and not routes.has_few_messages(shape[-1], x)):
+    if is_large(x) or (x.ndim != 2 and not routes.has_few_messages(count, x)):
         return None
     if dtype not in NUMPY_TYPES or private.is_any_autocast_on():
         return None
@@ -87,6 +99,7 @@ class SmallGraph:
             if len(self.operators) >= MOST_MATRICES:
                 self.operators.clear()
             found = self.operators[rule, lambda_max] = SmallOperator(self, rule, lambda_max)
+            cache.note_growth(self.edges.num_src + self.edges.size)
         return found
 
 
@@ -97,12 +110,17 @@ class SmallOperator:
     listed: tuple[EdgeList, Tensor] | None = None  # the entries in torch, if they were needed
 
     def __init__(self, graph: SmallGraph, rule: Convention, lambda_max: float | None) -> None:
-        self.edges, self.dtype = edges, dtype = graph.edges, graph.dtype
-        factors = normalise(edges, graph.weight, rule, dtype)
-        if lambda_max is not None:
-            factors = rescale(factors, refuse_tiny(lambda_max, dtype))
-        self.entries = edges.entries(edge_values(edges, factors, dtype), factors.diagonal)
+        self.edges, self.weight, self.dtype = graph.edges, graph.weight, graph.dtype
+        self.rule, self.lambda_max = rule, lambda_max
+        self.entries: Entries | None = self._find_entries()  # until the kernel has both directions
         self.loaded: list[cpu.Loaded | None] = [None, None]  # for the kernel: M, and its transpose
+
+    def _find_entries(self) -> Entries:
+        edges, dtype = self.edges, self.dtype
+        factors = normalise(edges, self.weight, self.rule, dtype)
+        if self.lambda_max is not None:
+            factors = rescale(factors, refuse_tiny(self.lambda_max, dtype))
+        return edges.entries(edge_values(edges, factors, dtype), factors.diagonal)
 
     def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
         if x.requires_grad:
@@ -110,14 +128,16 @@ class SmallOperator:
                 return _SmallProduct.apply(x, (self, transposed))
             x = x.detach()
         if (loaded := self.loaded[transposed]) is None:
-            loaded = cpu.load_arrays(*self.entries, self.edges, transposed)
-            self.loaded[transposed] = loaded
+            entries = self.entries or self._find_entries()
+            loaded = self.loaded[transposed] = cpu.load_arrays(*entries, self.edges, transposed)
+            if self.loaded[not transposed]:
+                self.entries = None
         return cpu.BACKEND.multiply(x.contiguous(), loaded)
 
     def per_edge(self, x: Tensor, transposed: bool) -> Tensor:
         if self.listed is None:
             with outside_inference_mode():
-                src, dst, values = map(torch.from_numpy, self.entries)
+                src, dst, values = map(torch.from_numpy, self.entries or self._find_entries())
                 sizes = self.edges.num_src, self.edges.num_dst
                 self.listed = EdgeList(src.long(), dst.long(), sizes, self.edges.kind), values
         return self.listed[0].multiply(self.listed[1], x, transposed)
