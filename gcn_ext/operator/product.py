@@ -38,9 +38,12 @@ def _load(matrix: Matrix, transposed: bool, backend: Backend) -> object:
         loaded = len(arrays[0]) > 0 and cpu.load_arrays(*arrays, edges, transposed)
     elif backend.skips_ones and matrix.is_unweighted():
         loaded = edges.size > 0 and _layout(matrix, transposed, backend).load(None)
+    elif not len(entries := matrix.derived(Matrix.entries).detach()):
+        loaded = False
+    elif backend is cpu.BACKEND and not matrix.shares_layout:
+        loaded = cpu.load_once(_positions(matrix, transposed), entries)
     else:
-        entries = matrix.derived(Matrix.entries).detach()
-        loaded = len(entries) > 0 and _layout(matrix, transposed, backend).load(entries)
+        loaded = _layout(matrix, transposed, backend).load(entries)
     matrix.memo[backend.layout, transposed] = loaded
     if matrix.reused and (backend.layout, not transposed) in matrix.memo:
         matrix.in_numpy = None  # each direction has its own copy of the entries now

@@ -55,29 +55,41 @@ def load_arrays(src: Ids, dst: Ids, values: Array, edges: EdgesLike, transposed:
     return torch.from_numpy(pointers), torch.from_numpy(columns), torch.from_numpy(values)
 
 
+def load_once(positions: Positions, values: Tensor) -> Loaded:
+    """What a `BagLayout` would load. Sorting the values spares a gather, but leaves no order."""
+    pointers, columns, grouped = _grouped(positions, values.contiguous().numpy())
+    return pointers, columns, values.contiguous() if grouped is None else grouped
+
+
+def _grouped(positions: Positions, values: Array | None) -> tuple[Tensor, Tensor, Tensor | None]:
+    """CSR pointers and columns, and in their order the `values`, or else each entry's number.
+
+    The last is None if the entries are in that order already, as in blocks and sparse features.
+    """
+    row_ids, column_ids, (height, _), diagonal, zero_loops = positions
+    rows, columns = row_ids.numpy(), column_ids.numpy()
+    if not (diagonal or zero_loops) and len(rows) >= _CHECK_ORDER_FROM:
+        if (rows[1:] >= rows[:-1]).all():
+            ends = row_ids.bincount(minlength=height).cumsum(0, dtype=torch.int32)
+            return F.pad(ends, (1, 0)), column_ids, None
+    if zero_loops:  # they are sorted into an extra last row, which is then cut off
+        rows = np.where(rows == columns, np.int32(height), rows)
+    if diagonal:
+        nodes = _arange(diagonal)
+        rows, columns = np.concatenate((rows, nodes)), np.concatenate((columns, nodes))
+    values = _arange(len(rows)) if values is None else values
+    pointers, columns, values = _by_row(rows, columns, values, height + zero_loops)
+    if zero_loops:
+        pointers, columns, values = pointers[:-1], columns[: pointers[-2]], values[: pointers[-2]]
+    return torch.from_numpy(pointers), torch.from_numpy(columns), torch.from_numpy(values)
+
+
 class BagLayout:
     """Entries grouped by row. Duplicates stay apart."""
 
     def __init__(self, positions: Positions) -> None:
-        row_ids, column_ids, (height, _), diagonal, zero_loops = positions
-        rows, columns = row_ids.numpy(), column_ids.numpy()
-        self.size, self.reorders = len(rows) + diagonal, False
-        self.order: Tensor | None = None
-        if not (diagonal or zero_loops) and len(rows) >= _CHECK_ORDER_FROM:
-            if (rows[1:] >= rows[:-1]).all():  # blocks and sparse features come sorted
-                ends = row_ids.bincount(minlength=height).cumsum(0, dtype=torch.int32)
-                self.pointers, self.columns = F.pad(ends, (1, 0)), column_ids
-                return
-        if zero_loops:  # they are sorted into an extra last row, which is then cut off
-            rows = np.where(rows == columns, np.int32(height), rows)
-        if diagonal:
-            nodes = _arange(diagonal)
-            rows, columns = np.concatenate((rows, nodes)), np.concatenate((columns, nodes))
-        pointers, columns, order = _by_row(rows, columns, _arange(len(rows)), height + zero_loops)
-        if zero_loops:
-            pointers, columns, order = pointers[:-1], columns[: pointers[-2]], order[: pointers[-2]]
-        self.pointers, self.columns = torch.from_numpy(pointers), torch.from_numpy(columns)
-        self.order, self.reorders = torch.from_numpy(order), True
+        self.pointers, self.columns, self.order = _grouped(positions, None)
+        self.size, self.reorders = len(positions.rows) + positions.diagonal, self.order is not None
 
     def load(self, values: Tensor) -> Loaded:
         values = values.contiguous() if self.order is None else values.index_select(0, self.order)
