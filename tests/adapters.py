@@ -1,6 +1,7 @@
 """One way to build and call a layer of either framework, on any device and route."""
 
 import importlib
+import math
 import random
 from typing import NamedTuple
 
@@ -109,10 +110,12 @@ def expected(layer, x, edge_index, weight=None, lambda_max=None):
 
 def close(actual, wanted, tolerance=1e-9):
     """Equal to within `tolerance` of the largest entry, or of 1."""
-    scale = max(1, wanted.detach().abs().max().item()) if wanted.numel() else 1
-    torch.testing.assert_close(
-        actual.cpu().double(), wanted.cpu().double(), rtol=0, atol=tolerance * scale
-    )
+    actual, wanted = actual.detach().cpu().double(), wanted.detach().cpu().double()
+    limit = tolerance * (max(1, wanted.abs().max().item()) if wanted.numel() else 1)
+    is_plain = actual.shape == wanted.shape and actual.layout == wanted.layout == torch.strided
+    # `assert_close` decides all but the plain passes, on which it would spend most of a test.
+    if not (is_plain and limit < math.inf and ((actual - wanted).abs() <= limit).all()):
+        torch.testing.assert_close(actual, wanted, rtol=0, atol=limit)
 
 
 def same_function(actual, wanted, inputs, tolerance=1e-9, retain=True):
