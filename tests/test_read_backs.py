@@ -418,15 +418,20 @@ def test_weights_per_sample_on_a_held_graph_are_captured_fused(adapter):
 
 
 @pytest.mark.dgl
-def test_dgls_kernel_gets_no_weights_on_an_unweighted_graph():
+@pytest.mark.parametrize(
+    ("name", "variant"), [("GraphConv", None), ("GraphConv", "sym"), ("ChebConv", None)]
+)
+def test_dgls_kernel_gets_no_weights_on_an_unweighted_graph(name, variant):
     import dgl
 
     adapter = Adapter("dgl")
-    (layer, x), (edges, weight) = build(adapter, "GraphConv"), drawn()
+    (layer, x), (edges, weight) = build(adapter, name, variant=variant), drawn()
     for given, operation in (None, "copy_lhs"), (weight, "mul"):
         with mock.patch.object(dgl.ops, "gspmm", wraps=dgl.ops.gspmm) as gspmm:
             step(adapter, layer, x, adapter.graph(edges, N), given)
-        assert [made.args[1] for made in gspmm.call_args_list] == [operation] * 2
+        assert [made.args[1] for made in gspmm.call_args_list] == [operation] * (
+            4 if name == "ChebConv" else 2
+        )
 
 
 @pytest.mark.pyg

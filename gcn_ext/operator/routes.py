@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from gcn_ext.core.normalise import edge_values
 from gcn_ext.core.scatter import axis, column
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.kernels.sparse import cpu, csr
@@ -61,8 +62,11 @@ def choose_route(M: "BoundOperator", x: Tensor) -> Route:
             return dense_list
     if values is not None and (per_feature or x.numel() < 2 * values.numel()):
         return fused_values
-    if mode.gpu and matrix.factors.values is None and choose_backend(M).skips_ones:
-        return fused_values
+    if mode.gpu and choose_backend(M).skips_ones:
+        if matrix.factors.values is None:
+            return fused_values
+        if matrix.reused and M.graph.weight is None:  # its values only leave out the self-loops
+            return fused_ones
     return fused
 
 
@@ -117,6 +121,11 @@ def fused_values(M: "BoundOperator", x: Tensor) -> Tensor:
     return _with_factors(M, x, lambda h: batched.multiply(h, values, M.transposed, backend))
 
 
+def fused_ones(M: "BoundOperator", x: Tensor) -> Tensor:
+    """As `fused_values`, with self-loops counted as edges and taken off the diagonal again."""
+    return fused_values(M.replace(M.prepared().derived(_with_ones), M.transposed, M.mode), x)
+
+
 def compiled_values(M: "BoundOperator", x: Tensor) -> Tensor:
     """The compiler traces the normalisation, and a custom operator multiplies by the values."""
     multiply = functools.partial(custom_ops.multiply_by_values, M.prepared(), M.transposed)
@@ -159,6 +168,12 @@ def _as_one_list(matrix: Matrix) -> tuple[EdgeList, Tensor | None]:
     edges = matrix.edges.as_list()
     src, dst = edges.ends(matrix.has_diagonal)
     return edges.with_ends(src, dst.long()), None if matrix.is_unweighted() else matrix.entries()
+
+
+def _with_ones(matrix: Matrix) -> Matrix:
+    edges, factors = matrix.edges, matrix.factors._replace(values=None)
+    loops = edges.loop_weights(edge_values(edges, factors, matrix.dtype), False)[0]
+    return Matrix(edges, matrix.dtype, factors._replace(diagonal=matrix.diagonal() - loops))
 
 
 def _values_alone(matrix: Matrix) -> Matrix:
