@@ -22,6 +22,7 @@ SECONDS = 0.5
 BASELINES = (report.REPLACED,)
 WIDTH, DEGREE = 64, 16
 POWERS = range(18, 29, 2)  # of two, in edges times features
+LARGEST_ON_CPU = 20  # larger rows take a CPU minutes, and tell nothing of a GPU
 SIDES = {"gcn_ext per edge": math.inf, "gcn_ext fused": 0}
 
 
@@ -65,5 +66,6 @@ ROWS = [(*kind, power, fresh) for kind in KINDS for fresh in (True, False) for p
 
 def rows(setting):
     for row in ROWS:
-        if setting.dgl or row[0] == "PyG":
+        is_quick = setting.device.type != "cpu" or row[2] <= LARGEST_ON_CPU
+        if is_quick and (setting.dgl or row[0] == "PyG"):
             yield _name(*row), partial(race, *row)

@@ -65,7 +65,9 @@ def normalise(
 
     both = power(safe, a + b) if a or b else 1.0  # a self-loop has the same degree at both ends
     if not rule.laplacian:
-        return Factors(values, dst, src, loops / both)
+        # torch takes two operations to divide a number by a tensor.
+        is_one = isinstance(loops, float) and loops == 1
+        return Factors(values, dst, src, both**-1 if is_one else loops / both)
     if not (a or b):
         diagonal = neighbours  # in `d_dst - loops`, the rounding of a heavy loop would swamp them
     elif isinstance(loops, float) and not loops:

@@ -47,12 +47,18 @@ def gather(values: Tensor, ids: Tensor) -> Tensor:
     return values.index_select(-2, ids)
 
 
-def scatter_sum(values: Tensor, ids: Tensor, size: int) -> Tensor:
-    """Add row i of `values` to row `ids[i]` of `size` rows of zeros."""
+def scatter_sum(values: Tensor, ids: Tensor, size: int, plain_ids: bool = False) -> Tensor:
+    """Add row i of `values` to row `ids[i]` of `size` rows of zeros.
+
+    With `plain_ids`, which vmap has not batched, it can add in place and so spare a copy.
+    """
     if values.ndim == 1 and ids.dtype == torch.int32:
-        return values.new_zeros(size).index_add(0, ids, values)
+        zeros = values.new_zeros(size)
+        return (zeros.index_add_ if plain_ids else zeros.index_add)(0, ids, values)
     # In ONNX, `index_add` would lose all but one of the rows that have the same id.
-    return _rows(values, size, 0).scatter_add(axis(values), _expanded(ids, values), values)
+    zeros = _rows(values, size, 0)
+    add = zeros.scatter_add_ if plain_ids else zeros.scatter_add
+    return add(axis(values), _expanded(ids, values), values)
 
 
 def scatter_max(values: Tensor, ids: Tensor, size: int, least: float) -> Tensor:

@@ -36,8 +36,8 @@ class EdgeList(Edges):
 
     def sum_over(self, side: Side, weight: Tensor) -> Tensor:
         if side == "in":
-            return scatter_sum(weight, self.dst, self.num_dst)
-        return self.return_boundary(scatter_sum(weight, self.src, self.num_src))
+            return scatter_sum(weight, self.dst, self.num_dst, self.checked)
+        return self.return_boundary(scatter_sum(weight, self.src, self.num_src, self.checked))
 
     def count(self, side: Side, weight: Values, dtype: torch.dtype) -> Tensor:
         if not self.zeros_are_edges:
@@ -47,7 +47,7 @@ class EdgeList(Edges):
             if self.on_host:  # twice as fast as summing ones, but it reads the largest id
                 counts = ends.bincount(minlength=size).int()
             else:
-                counts = scatter_sum(torch.ones_like(ends), ends, size)
+                counts = scatter_sum(torch.ones_like(ends), ends, size, self.checked)
             counts = self.memo[side] = counts if side == "in" else self.return_boundary(counts)
         return column(counts.to(dtype), weight)
 
@@ -94,7 +94,9 @@ class EdgeList(Edges):
         messages = x.index_select(-2, src if self.checked else src.long())
         if values is not None:
             messages = column(values, x) * messages
-        return scatter_sum(messages, dst, self.num_src if transposed else self.num_dst)
+        return scatter_sum(
+            messages, dst, self.num_src if transposed else self.num_dst, self.checked
+        )
 
     def to_dense(self, values: Tensor, diagonal: Tensor | None) -> Tensor:
         src, dst = self.ends(diagonal is not None)
