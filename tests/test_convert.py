@@ -287,6 +287,18 @@ def test_add_self_loops_follows_a_variant_that_is_assigned():
     for variant, loops in ("mean", False), ("sym", True), ("sum", False), (None, True):
         layer.variant = variant
         assert layer.add_self_loops is loops
+    layer.add_self_loops = False
+    layer.variant = "sym"
+    layer.variant = None
+    assert layer.add_self_loops is False
+
+
+@pytest.mark.parametrize("variant", ["bogus", 0, ["sym"]], ids=str)
+def test_a_bad_variant_that_is_assigned_is_named_at_the_call(adapter, variant):
+    layer = adapter.gcn(2, 2)
+    layer.variant = variant
+    with pytest.raises(ValueError, match="`variant` must be one of"):
+        adapter(layer, torch.ones(2, 2).double(), torch.tensor([[0, 1], [1, 0]]))
 
 
 def test_what_has_no_builtin_is_not_reverted_and_pickles_by_its_public_name(adapter):

@@ -79,7 +79,7 @@ class Layer(torch.nn.Module):
                     "`degree` needs a `variant`. Construct the layer with `variant='sym'`."
                 )
             return self._drop_in.convention(self, graph)
-        if variant not in self._variants:  # it may have been assigned since the constructor
+        if not (isinstance(variant, str) and variant in self._variants):  # it was assigned later
             self._check_variant(variant)
         return variant_rule(str(variant), graph, degree)
 

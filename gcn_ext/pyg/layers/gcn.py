@@ -93,7 +93,9 @@ class GCNConv(PyGLayer, builtin.GCNConv):
         """`to_hetero` reads `add_self_loops`, so it follows `variant` unless the caller set it."""
         if name == "variant" and (value or self.variant) and not self._chose_loops():
             rule = VARIANTS.get(str(value))
-            self.add_self_loops = self.normalize if rule is None else bool(rule.fill)
+            super().__setattr__("add_self_loops", bool(rule.fill) if rule else self.normalize)
+        elif name == "add_self_loops" and name in vars(self):
+            self._loops_chosen = True
         super().__setattr__(name, value)
 
     @entry
