@@ -93,7 +93,7 @@ class GCNConv(PyGLayer, builtin.GCNConv):
         """`to_hetero` reads `add_self_loops`, so it follows `variant` unless the caller set it."""
         if name == "variant" and (value or self.variant) and not self._chose_loops():
             rule = VARIANTS.get(str(value))
-            super().__setattr__("add_self_loops", bool(rule.fill) if rule else self.normalize)
+            self.__dict__["add_self_loops"] = bool(rule.fill) if rule else self.normalize
         elif name == "add_self_loops" and name in vars(self):
             self._loops_chosen = True
         super().__setattr__(name, value)
