@@ -137,9 +137,8 @@ def note_growth(numbers: int) -> None:
     """
     global _unmeasured
     _unmeasured += _ENTRY_OVERHEAD + 32 * numbers  # about the bytes that a graph keeps for each
-    if len(_entries) <= _KEEP_NEWEST_SLICES or _unmeasured < min(
-        MAX_BYTES // 8, _MAX_SLICE_BYTES // 2
-    ):
+    is_due = _unmeasured >= min(MAX_BYTES // 8, _MAX_SLICE_BYTES // 2)
+    if not is_due or len(_entries) <= _KEEP_NEWEST_SLICES:
         return
     _unmeasured, arrays, owners = 0, set[int](), set[int]()
     total = slice_total = slices = 0

@@ -70,9 +70,9 @@ class Layer(torch.nn.Module):
 
     def _rule(self, graph: Graph, degree: Tensor | None = None) -> Convention:
         """How this layer normalises `graph`: by its variant, or else as its built-in does."""
-        if self._multi_hop and (kind := graph.edges.kind) != "square":
+        if self._multi_hop:
             what = "A layer that walks several steps"
-            checks.square(self._graph_argument, kind, what, self._one_set_fix)
+            checks.square(self._graph_argument, graph.edges.kind, what, self._one_set_fix)
         if (variant := self.variant) is None and self._drop_in is not None:
             if degree is not None:
                 raise ValueError(

@@ -98,7 +98,8 @@ def _is_tiny(M: "BoundOperator", x: Tensor) -> bool:
 def _is_small_for_gpu(M: "BoundOperator", x: Tensor) -> bool:
     """A `Graph` that is held is sorted once, and that pays at any size."""
     width = x.numel() // max(x.shape[-2], 1)
-    return not M.graph.held and M.mode.is_small_for_gpu(M.graph.edges.size, width, M.builtin.fuses)
+    graph, builtin_fuses = M.graph, M.builtin.fuses or M.graph.origin != "edge_index"
+    return not graph.held and M.mode.is_small_for_gpu(graph.edges.size, width, builtin_fuses)
 
 
 def _is_loaded(M: "BoundOperator", x: Tensor) -> bool:

@@ -158,12 +158,12 @@ class PyGLayer(Layer, MessagePassing):
             return None
         if find_mode(x.device) is not USUAL or given.shape[:-1] != (2,):
             return None
-        if hooks.observed(self, False) is not None:
-            return None
         sizes = (n := x.shape[-2]), n if pair is None or pair[0] is None else pair[0]
         kind: Kind = "bipartite" if pair else "square"
         reverse = self.flow != "source_to_target"
-        return small.read_graph((given,), reverse, sizes, kind, weight, x)
+        graph = small.read_graph((given,), reverse, sizes, kind, weight, x)
+        # Hooks are rare, and a call that is declined for its size looks for them later anyway.
+        return graph if graph and hooks.observed(self, False) is None else None
 
     def _adds_loops(self) -> bool:
         return getattr(self, "normalize", True) and getattr(self, "add_self_loops", False)
@@ -182,10 +182,8 @@ class PyGLayer(Layer, MessagePassing):
         return mode.is_small_for_gpu(given.numel() // 2, width)
 
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:
-        is_matrix = graph.origin != "edge_index"
-        if (observed := hooks.observed(self, is_matrix)) is None:
-            saves_x = self._builtin_saves_x and self.variant is None
-            builtin = Builtin(self._backend, is_matrix, saves_x)
+        if (observed := hooks.observed(self, graph.origin != "edge_index")) is None:
+            builtin = Builtin(self._backend, saves_x=self._builtin_saves_x and self.variant is None)
             return BoundOperator(graph, recipe, dtype, mode, builtin)
         if observed == "matrix" and not self.fuse:  # its built-in had no `message_and_aggregate`
             _inspect(self)
