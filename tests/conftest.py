@@ -142,7 +142,7 @@ def as_large(request, monkeypatch):
 @pytest.fixture
 def no_shortcut(monkeypatch):
     """Small graphs take the general way, as large ones do."""
-    monkeypatch.setattr("gcn_ext.operator.small.SHORTCUT_BELOW", 0)
+    monkeypatch.setattr("gcn_ext.operator.routes.SHORTCUT_BELOW", 0)
 
 
 @pytest.fixture

@@ -9,14 +9,15 @@ from torch import Tensor
 from gcn_ext import checks
 from gcn_ext.core.protocols import Bias, Weight
 from gcn_ext.dgl import kernel
+from gcn_ext.dgl.graph import read_graph
 from gcn_ext.graph.dgl_graphs import DGLGraph, read_ids
 from gcn_ext.graph.graph import Graph
-from gcn_ext.nn.layer import Activation, Layer, count_propagated
+from gcn_ext.nn.layer import Activation, Layer, Pair, count_propagated
 from gcn_ext.nn.modules import plain_linear
 from gcn_ext.operator import small
 from gcn_ext.operator.assemble import Recipe
 from gcn_ext.operator.bound import BoundOperator, Builtin
-from gcn_ext.runtime.mode import USUAL, Mode, find_mode
+from gcn_ext.runtime.mode import USUAL, Mode
 
 _BUILTIN = Builtin(kernel.backend, fuses=True)
 
@@ -28,6 +29,7 @@ class ArgumentError(ValueError, dgl.DGLError):
 class DGLLayer(Layer):
     _graph_argument = "graph"
     _allow_zero_in_degree = True  # for a layer whose built-in lacks the option
+    _takes_weights_per_feature = False
 
     def _read_features(self, x: object, name: str = "feat") -> Tensor:
         if isinstance(x, Tensor) and not (x.is_floating_point() or x.is_complex()):
@@ -55,12 +57,17 @@ class DGLLayer(Layer):
         is_own = isinstance(given, dgl.DGLGraph)
         return is_own and mode.is_small_for_gpu(given.num_edges(), width, builtin_fuses=True)
 
-    def _small_graph(
-        self, x: Tensor, given: DGLGraph, weight: Tensor | None, pair: bool = False
+    def _read_graph(
+        self, x: Tensor, given: DGLGraph, weight: Tensor | None, mode: Mode, pair: Pair = None
+    ) -> Graph:
+        return read_graph(given, weight, x, mode, bool(pair), self._takes_weights_per_feature)
+
+    def _read_small_graph(
+        self, x: Tensor, given: DGLGraph, weight: Tensor | None, pair: Pair
     ) -> small.SmallGraph | None:
-        if (mode := find_mode(x.device)) is not USUAL or not isinstance(given, dgl.DGLGraph):
+        if not isinstance(given, dgl.DGLGraph):
             return None
-        tensors, form, sizes, kind, *_ = read_ids(given, mode)
+        tensors, form, sizes, kind, *_ = read_ids(given, USUAL)
         if form != "src_dst" or sizes is None or sizes[0] != x.shape[-2]:
             return None
         kind = "bipartite" if pair and kind == "square" else kind

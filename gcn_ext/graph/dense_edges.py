@@ -21,7 +21,7 @@ def dense_product(x: Tensor, matrix: Tensor, transposed: bool) -> Tensor:
 class DenseEdges(Edges):
     """Every pair of nodes. Values on them are [..., dst, src], and those of nodes [..., N, 1]."""
 
-    tensors, has_loops, is_list, zeros_are_edges = (), True, False, False
+    tensors, has_loops, zeros_are_edges = (), True, False
 
     def __init__(self, num_nodes: int, device: torch.device, mode: Mode) -> None:
         self.num_src = self.num_dst = self.num_rows = num_nodes

@@ -16,6 +16,8 @@ class EdgeList(Edges):
     Ids that are `checked` have 32 bits.
     """
 
+    is_list = True
+
     def __init__(
         self,
         src: Tensor,

@@ -1,20 +1,22 @@
 """What every kind of edges supplies: an edge list, a dense matrix and a shard."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
 
 from gcn_ext.core.protocols import Kind, Side, Values
-from gcn_ext.core.scatter import scatter_max
+from gcn_ext.core.scatter import column, scatter_max
 from gcn_ext.graph.numpy_edges import NumpyEdges
 from gcn_ext.runtime.autograd import Memo
 from gcn_ext.runtime.mode import Mode
 
 if TYPE_CHECKING:
     from gcn_ext.graph.edge_list import EdgeList
+
+Check = Callable[[Tensor], None]  # a hook on a gradient, which may raise
 
 
 class Edges(ABC):
@@ -33,7 +35,7 @@ class Edges(ABC):
     checked: bool
     on_host: bool  # whether their values can be read without waiting for a GPU
     memo: Memo  # what has been worked out from these edges alone, such as their sorted order
-    is_list = True  # whether they are an `EdgeList`, which is what sparse kernels take
+    is_list = False  # whether sparse kernels can take them, as an `EdgeList`
     zeros_are_edges = True  # whether an edge of weight 0 counts as an edge
     in_numpy: NumpyEdges | None = None  # the same edges, if they are so few that NumPy is faster
 
@@ -51,6 +53,8 @@ class Edges(ABC):
     def sum_over(self, side: Side, weight: Tensor) -> Tensor: ...
 
     def count(self, side: Side, weight: Values, dtype: torch.dtype) -> Tensor:
+        if self.zeros_are_edges:
+            return column(self.sum_over(side, self.ones(dtype)), weight)
         return self.sum_over(side, (weight != 0).to(dtype))
 
     @abstractmethod
@@ -123,7 +127,10 @@ class Edges(ABC):
 
     # The rest does nothing unless other processes hold a part of the graph.
 
-    is_whole = True
+    traceable = True  # whether `torch.compile` may trace a call on them
+    # Whether this process may skip or add a product because of the contents or the size of its own
+    # tensors. Ranks may not, since they must all make the same exchanges.
+    decides_alone = True
 
     def fetch_boundary(self, values: Tensor, intent: object = None) -> Tensor:
         """Values of all sources, given those of the nodes that this process owns."""
@@ -143,6 +150,10 @@ class Edges(ABC):
         It raises if one of them has met bad input, or has another `intent`: what it is about to do.
         """
         return flag
+
+    def on_all_ranks(self, check: Check) -> Check:
+        """`check`, made to raise on all ranks if it raises on one."""
+        return check
 
     def finish(self, arguments: Sequence[object], result: object) -> None:
         """End a public call on all ranks."""

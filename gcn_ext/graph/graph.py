@@ -295,8 +295,7 @@ class Graph(HasEdges):
         deferred: DeferredChecks | None,
     ) -> "Graph":
         """`make(reusable)`, which adds `tensor` to this graph, from the cache where that may be."""
-        # A shard's matrix also depends on the other ranks' weights, which we cannot compare.
-        if self.matrices is None or not mode.caches or not self.edges.is_whole:
+        if self.matrices is None or not mode.caches or not self.edges.decides_alone:
             return make(False)
         owner = self._original or self
         key = role, id(owner), cache.place(tensor, mode)

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from gcn_ext.core.normalise import Factors, edge_values
 from gcn_ext.core.protocols import Kind, Side, Values
 from gcn_ext.graph.memory import bytes_of
 from gcn_ext.graph.validation import MAX_SIZE
@@ -88,9 +89,10 @@ class NumpyEdges:
     def fill_loops(self, weight: Values, fill: float) -> None:
         return None
 
-    def entries(self, values: Array, diagonal: Values) -> Entries:
-        """Those of the matrix with `values` on these edges. A `diagonal` replaces the loops."""
-        src, dst = self.src, self.dst
+    def entries(self, factors: Factors, dtype: torch.dtype) -> Entries:
+        """Those of the matrix with `factors` on these edges. Its diagonal replaces the loops."""
+        src, dst, diagonal = self.src, self.dst, factors.diagonal
+        values = edge_values(self, factors, dtype)
         if diagonal is not None and self.has_loops:
             others = src != dst
             src, dst, values = src[others], dst[others], values[others]

@@ -13,6 +13,7 @@ from gcn_ext.checks import BAD_INPUT
 from gcn_ext.core.protocols import Kind
 from gcn_ext.core.scatter import axis
 from gcn_ext.graph.edge_list import EdgeList
+from gcn_ext.graph.edges import Check
 from gcn_ext.runtime.autograd import Context, Gradients, is_recording, release
 from gcn_ext.runtime.mode import find_mode
 
@@ -31,7 +32,7 @@ class Plan(NamedTuple):
 class Shard(EdgeList):
     """Its sources are the rank's own nodes, and then the boundary: those that other ranks own."""
 
-    is_whole = False
+    traceable = decides_alone = False
 
     def __init__(self, src: Tensor, dst: Tensor, num_nodes: int, plan: Plan, *known: bool) -> None:
         super().__init__(src, dst, (num_nodes + sum(plan.received), num_nodes), "square", *known)
@@ -94,6 +95,17 @@ class Shard(EdgeList):
                 )
             )
         return bool(any_flag)
+
+    def on_all_ranks(self, check: Check) -> Check:
+        def together(grad: Tensor) -> None:
+            try:
+                check(grad)
+            except RuntimeError as error:
+                self.fail(error)
+                raise
+            self.barrier()
+
+        return together
 
     def finish(self, arguments: Sequence[object], result: object) -> None:
         """Ranks must agree on what needs a gradient, or their backward passes would differ."""

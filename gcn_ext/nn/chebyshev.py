@@ -1,7 +1,6 @@
 """The Chebyshev layers, less the reading of a graph."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,10 +10,13 @@ from gcn_ext.core import filters, interpolation
 from gcn_ext.core.conventions import CHEBYSHEV, LAPLACIANS
 from gcn_ext.core.scatter import sum_dtype
 from gcn_ext.core.weights import contiguous_grad
+from gcn_ext.graph.graph import Graph
 from gcn_ext.kernels.dense.strides import in_memory_order
 from gcn_ext.nn.layer import Activation, Initializer, Layer
+from gcn_ext.operator.assemble import Recipe
 from gcn_ext.operator.bound import BoundOperator
 from gcn_ext.operator.lambda_max import Lambda, LambdaMax, is_default, read_lambda, resolve_default
+from gcn_ext.runtime.mode import USUAL, Mode, find_mode
 
 
 class Chebyshev(Layer):
@@ -44,16 +46,30 @@ class Chebyshev(Layer):
         value = read_lambda(self.lambda_max if given is None else given, samples=True)
         return "default" if value is None else value
 
-    def _small_laplacian(
-        self, x: Tensor, given: object, weight: Tensor | None, lambda_max: Lambda
-    ) -> Any:
-        """This layer's L̃ as a `SmallOperator`, or None if that shortcut does not apply."""
-        if not (isinstance(lambda_max, float) or is_default(lambda_max)):
-            return None
-        if (graph := self._small_graph(x, given, weight)) is None:
-            return None
-        value = resolve_default(lambda_max, rule := self._rule(graph), graph.signed)
-        return graph.operator(rule, value) if isinstance(value, float) else None
+    def _laplacian(
+        self,
+        x: Tensor,
+        given: object,
+        weight: Tensor | None,
+        lambda_max: Lambda,
+        batch: Tensor | None = None,
+    ) -> BoundOperator:
+        """This layer's L̃ for one call, on the graph that the caller has `given` over `x`."""
+        mode, is_number = find_mode(x.device), isinstance(lambda_max, float)
+        if mode is USUAL and self._takes_shortcut and (is_number or is_default(lambda_max)):
+            if small := self._read_small_graph(x, given, weight, None):
+                rule = self._rule(small)
+                if isinstance(value := resolve_default(lambda_max, rule, small.signed), float):
+                    return small.operator(rule, value)
+        graph = self._read_graph(x, given, weight, mode)
+        rule = self._rule(graph)
+        if not isinstance(value := resolve_default(lambda_max, rule, graph.signed), float):
+            graph = self._with_batch(graph, given, batch, mode)
+        return self._bind(graph, Recipe(rule, None, value), x.dtype, mode)
+
+    def _with_batch(self, graph: Graph, given: object, batch: Tensor | None, mode: Mode) -> Graph:
+        """`graph`, which was read from `given`, with the graph id of each node."""
+        return graph.with_batch(batch, mode)
 
 
 class ChebIIBase(Chebyshev):

@@ -12,11 +12,15 @@ from gcn_ext.core.conventions import VARIANTS, Convention
 from gcn_ext.graph.graph import Graph
 from gcn_ext.nn import twins
 from gcn_ext.nn.drop_in import DropIn
+from gcn_ext.operator.assemble import Recipe
+from gcn_ext.operator.bound import BoundOperator
 from gcn_ext.operator.variants import variant_rule
-from gcn_ext.runtime.mode import Mode
+from gcn_ext.runtime.mode import USUAL, Mode, find_mode
 
 Activation = Callable[[Tensor], Tensor] | None
 Initializer = Callable[[Tensor], object] | None
+# For a pair of features, it holds the number of destinations, or None where that is not given.
+Pair = tuple[int | None] | None
 
 
 def count_propagated(x: Tensor, outputs: int | None) -> int:
@@ -36,6 +40,7 @@ class Layer(torch.nn.Module):
     _variants: Collection[str] = VARIANTS
     _takes_lambda: ClassVar[bool] = False
     _multi_hop: ClassVar[bool] = False  # it propagates several times, so its graph must be square
+    _takes_shortcut: ClassVar[bool] = False  # a `SmallOperator` has all that its filter uses
     _stored_as: ClassVar[str | None] = None  # its adapter and layout, if it has a twin
     _graph_argument: ClassVar[str]  # what `forward` calls the graph
     _one_set_fix: ClassVar[str] = ""  # advice for a graph that was read as two sets of nodes
@@ -83,30 +88,49 @@ class Layer(torch.nn.Module):
             self._check_variant(variant)
         return variant_rule(str(variant), graph, degree)
 
-    def _small_graph(self, x: Tensor, given: Any, weight: Tensor | None, pair: Any = None) -> Any:
-        """A `SmallGraph`, which conventions take for a `Graph`, if that shortcut applies."""
+    def _operator(
+        self,
+        x: Tensor,
+        given: object,
+        weight: Tensor | None,
+        degree: Tensor | None = None,
+        pair: Pair = None,
+    ) -> BoundOperator:
+        """This layer's M for one call, on the graph that the caller has `given` over `x`."""
+        mode = find_mode(x.device)
+        if mode is USUAL and self._takes_shortcut and degree is None:
+            if small := self._read_small_graph(x, given, weight, pair):
+                return small.operator(self._rule(small))
+        # On a small graph, a wait that the built-in lacks would cost more than caching saves.
+        if mode.gpu and mode.caches and self.variant is None and not self._may_wait(weight):
+            mode = mode.unchecked() if self._is_small_for_gpu(given, x, mode) else mode
+        graph = self._read_graph(x, given, weight, mode, pair)
+        if degree is not None:
+            degree = checks.vector("degree", degree, x.size(-2), "input node", x.device)
+        return self._bind(graph, Recipe(self._rule(graph, degree), degree), x.dtype, mode)
+
+    # Each adapter supplies the next five.
+
+    def _read_graph(
+        self, x: Tensor, given: Any, weight: Tensor | None, mode: Mode, pair: Pair = None
+    ) -> Graph:
         raise NotImplementedError
 
-    def _small_operator(
-        self, x: Tensor, given: object, weight: Tensor | None, pair: object = None
-    ) -> Any:
-        """This layer's M as a `SmallOperator`, or None if that shortcut does not apply."""
-        graph = self._small_graph(x, given, weight, pair)
-        return graph and graph.operator(self._rule(graph))
+    def _read_small_graph(self, x: Tensor, given: Any, weight: Tensor | None, pair: Pair) -> Any:
+        """A `SmallGraph`, which conventions take for a `Graph`, or None for the general way."""
+        raise NotImplementedError
 
-    def _may_wait(self) -> bool:
+    def _may_wait(self, weight: Tensor | None) -> bool:
         """Whether our checks may wait for a GPU, which is mostly where the built-in waits too."""
-        return True
+        raise NotImplementedError
 
     def _is_small_for_gpu(self, given: object, x: Tensor, mode: Mode) -> bool:
         """Whether the caller has `given` a graph of the framework's that goes per edge there."""
         raise NotImplementedError
 
-    def _mode_on_gpu(self, mode: Mode, given: object, x: Tensor) -> Mode:
-        """On a small graph, a wait that the built-in lacks would cost more than caching saves."""
-        if not mode.caches or self.variant is not None or self._may_wait():
-            return mode
-        return mode.unchecked() if self._is_small_for_gpu(given, x, mode) else mode
+    def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:
+        """The operator, with the framework's kernels and as the layer's hooks need it."""
+        raise NotImplementedError
 
     def _variant_repr(self) -> str:
         return "" if self.variant is None else f", variant={self.variant!r}"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gcn_ext import checks
 from gcn_ext.core.conventions import Convention
-from gcn_ext.core.normalise import edge_values, normalise
+from gcn_ext.core.normalise import normalise
 from gcn_ext.core.scatter import column
 from gcn_ext.core.spectrum import rescale
 from gcn_ext.graph import cache
@@ -38,7 +38,7 @@ def prepare(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Mat
         recipe.lambda_max is not None and isinstance(recipe.lambda_max, Tensor)
     )
     # A GPU sums degrees in any order, so those from before deterministic mode will not do in it.
-    key = (_by_content(graph, recipe, mode) if has_tensors else recipe), dtype, mode.ordered
+    key = (_by_content(recipe, mode) if has_tensors else recipe), dtype, mode.ordered
     matrices = graph.matrices if key[0] is not None else None
     found = None if matrices is None else matrices.get(key)
     # Assembling a shard takes exchanges, so if any rank has to, then all do.
@@ -63,10 +63,10 @@ def prepare(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Mat
     return matrix
 
 
-def _by_content(graph: Graph, recipe: Recipe, mode: Mode) -> Hashable | None:
+def _by_content(recipe: Recipe, mode: Mode) -> Hashable | None:
     """A key for a recipe that holds tensors, or None if its matrix cannot be kept."""
     tensors = [part for part in recipe if isinstance(part, Tensor)]
-    if mode.gpu or not graph.edges.is_whole or not all(map(is_constant, tensors)):
+    if mode.gpu or not all(map(is_constant, tensors)):
         return None
     return tuple(
         (t.dtype, t.shape, cache.digest(t)) if isinstance(t, Tensor) else t for t in recipe
@@ -105,7 +105,7 @@ def assemble(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Ma
         per_node = lambda_per_node(lambda_max, matrix, graph, rule, mode)
         matrix = Matrix(edges, dtype, rescale(matrix.factors, per_node))
     elif small is not None:
-        matrix.in_numpy = small.entries(edge_values(small, factors, dtype), factors.diagonal)
+        matrix.in_numpy = small.entries(factors, dtype)
     if weight is not None and mode.eager and graph.per_feature:  # such weights are not copied
         matrix.borrowed = not weight.is_inference()
     return matrix

@@ -98,6 +98,10 @@ class BoundOperator:
     def per_sample(self) -> bool:
         return self.graph.weight is not None and self.graph.weight.ndim > 2
 
+    @property
+    def per_feature(self) -> bool:
+        return self.graph.weight is not None and self.graph.per_feature
+
     def step(self, x: Tensor, a: Scalar = 1.0, *terms: Term) -> Tensor:
         if x.layout != torch.strided or x.dtype is not self.dtype:
             x = x.to_dense().to(self.dtype)
@@ -115,16 +119,15 @@ class BoundOperator:
         matrix, mode = self.matrix, self.mode
         if matrix is None or not (matrix.reused and mode.caches and is_constant(x)):
             return None
-        if x.layout != torch.strided or not self.graph.edges.is_whole:
+        if x.layout != torch.strided or not self.graph.edges.decides_alone:
             return None
         key = "propagated", id(matrix), *coefficients, cache.place(x, mode)
         propagate = functools.partial(self.polynomial, x.detach(), coefficients, MONOMIAL)
         return cache.get(key, (x,), (matrix, x), propagate, mode)
 
     def with_dropout(self, dropout: Callable[[Tensor], Tensor]) -> "BoundOperator":
-        matrix, mode = self.prepared().listed(self.mode), self.mode
-        left = edge_dropout.apply_as_builtin(dropout, matrix, self.recipe.rule, mode)
-        return self.replace(left, self.transposed, mode)
+        left = edge_dropout.apply_as_builtin(dropout, self.prepared(), self.recipe.rule, self.mode)
+        return self.replace(left, self.transposed, self.mode)
 
     def weight_first(
         self, x: Tensor, weight: Weight, builtin: bool = False, terms: int = 1, steps: float = 1
@@ -132,15 +135,15 @@ class BoundOperator:
         """On a shard it depends on the widths alone, so that all ranks agree."""
         if not self.commutes or not isinstance(weight, Tensor):
             return builtin
-        graph, edges = self.graph, self.graph.edges
-        if graph.weight is not None and graph.per_feature:  # which fit the narrower side
+        edges = self.graph.edges
+        if self.per_feature:  # which fit the narrower side
             return columns_spared(weight, terms, steps, None) > 0
         if edges.kind != "square" and x.layout != torch.strided:
             return True
         saved = columns_spared(weight, terms, steps, edges if self.mode.eager else None)
         # Going first, the weight's gradient needs `x`, which the activation before this layer keeps
         # anyway. Going second, it needs M x as well. Compiled code also runs faster in this order.
-        if saved == 0 and self.builtin.saves_x and x.requires_grad and edges.is_whole:
+        if saved == 0 and self.builtin.saves_x and x.requires_grad and edges.decides_alone:
             if self.mode.compiled or (self.mode.eager and is_large(x)):
                 return True
         # Sums may lie outside float16's range, so multiplying them would lose the tensor cores.

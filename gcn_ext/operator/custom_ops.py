@@ -14,7 +14,6 @@ from torch import Tensor
 from gcn_ext.core.conventions import UNNORMALISED, Convention
 from gcn_ext.core.normalise import Factors
 from gcn_ext.core.protocols import Kind
-from gcn_ext.graph.edges import Edges
 from gcn_ext.graph.graph import Graph, find_held
 from gcn_ext.graph.ids import Ids
 from gcn_ext.kernels.dense import large, linear
@@ -43,11 +42,11 @@ def takes_recipe(M: "BoundOperator") -> bool:
         return False
     # On a GPU, checking the contents of a graph that is not held would make the host wait.
     never_waits = not M.mode.gpu or (M.graph.held and M.graph.edges.device.type == "cuda")
-    return never_waits and _is_one_list(M.graph.edges, M.graph.weight)
+    return never_waits and _is_flat(M.graph.weight)
 
 
 def takes_values(matrix: Matrix, mode: Mode) -> bool:
-    return not mode.gpu and _is_one_list(matrix.edges, matrix.factors.values)
+    return not mode.gpu and _is_flat(matrix.factors.values)
 
 
 def takes_linear(x: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) -> bool:
@@ -60,8 +59,8 @@ def takes_linear(x: Tensor, weight: Tensor, bias: Tensor | None, mode: Mode) -> 
     return is_usual and sizes_satisfy(x.numel() * weight.shape[0] >= linear.LARGE_FROM)
 
 
-def _is_one_list(edges: Edges, values: Tensor | None) -> bool:
-    return edges.is_list and (values is None or values.ndim == 1)
+def _is_flat(values: Tensor | None) -> bool:
+    return values is None or values.ndim == 1
 
 
 def multiply_by_recipe(M: "BoundOperator", x: Tensor) -> Tensor:

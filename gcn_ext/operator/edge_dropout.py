@@ -40,17 +40,17 @@ def draw(graph: Graph, p: float, earlier: Draw | None, mode: Mode) -> Draw:
 def apply(kept: Draw, matrix: Matrix, graph: Graph, rule: Convention, mode: Mode) -> Matrix:
     """What is left of `matrix`. It has the same edges, so that their sorted order serves it too."""
     edges, dtype, diagonal = matrix.edges, matrix.dtype, matrix.factors.diagonal
-    factors = kept.edges.to(dtype) * kept.scale
+    factors, last = kept.edges.to(dtype) * kept.scale, rule.loops == "last"
     if diagonal is not None and not rule.laplacian:
         diagonal = column(matrix.diagonal(), factors) * (kept.loops.to(dtype) * kept.scale)
     if diagonal is not None and edges.has_loops:
         if rule.laplacian:  # whose I or D stays
-            change = matrix.loop_shares(graph.weight, rule, factors - 1)
+            change = matrix.loop_shares(graph.weight, last, factors - 1)
             diagonal = column(matrix.diagonal(), factors) + change
         else:  # a node's own loop stands in place of an added one, and follows its edge's draw
             weight = edges.ones(dtype) if graph.weight is None else graph.weight.to(dtype)
-            has_loop = edges.loop_weights(weight, rule.loops == "last")[1]
-            diagonal = torch.where(has_loop, matrix.loop_shares(weight, rule, factors), diagonal)
+            has_loop = edges.loop_weights(weight, last)[1]
+            diagonal = torch.where(has_loop, matrix.loop_shares(weight, last, factors), diagonal)
     return Matrix(edges, dtype, Factors(_values(matrix, mode) * factors, diagonal=diagonal))
 
 
@@ -62,12 +62,16 @@ def apply_as_builtin(
     That is the edges between two nodes, and then one loop for each node. So one seed drops the same
     entries as in the built-in, and a hook on `dropout` sees the same numbers.
     """
-    edges, values, diagonal = matrix.edges.as_list(), _values(matrix, mode), matrix.factors.diagonal
+    edges, values = matrix.edges.listed(_values(matrix, mode), mode)
+    if isinstance(diagonal := matrix.factors.diagonal, Tensor) and values.ndim == 1:
+        diagonal = diagonal.flatten()  # a dense matrix has it as a column
     if not matrix.has_diagonal or rule.laplacian:
         return Matrix(edges, matrix.dtype, Factors(dropout(values), diagonal=diagonal))
     places = edges.without_loops()[1] if edges.has_loops and mode.readable else None
     others = values if places is None else gather(values, places)
-    left = dropout(concatenate(others, matrix.diagonal()))
+    left = dropout(
+        concatenate(others, diagonal if isinstance(diagonal, Tensor) else matrix.diagonal())
+    )
     values, diagonal = left.split([others.size(axis(others)), edges.num_dst], axis(left))
     values = values if places is None else scatter_sum(values, places, edges.size)
     return Matrix(edges, matrix.dtype, Factors(values, diagonal=diagonal))

@@ -7,13 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from gcn_ext.core.conventions import Convention
 from gcn_ext.core.normalise import Factors, edge_values
 from gcn_ext.core.scatter import axis, column, concatenate
 from gcn_ext.graph.edges import Edges
 from gcn_ext.graph.numpy_edges import Entries
 from gcn_ext.runtime.autograd import Memo, remember
-from gcn_ext.runtime.mode import Mode
 
 T = TypeVar("T")
 
@@ -73,15 +71,15 @@ class Matrix:
         values = self.edge_values()
         return concatenate(values, self.diagonal()) if self.has_diagonal else values
 
-    def loop_shares(self, weight: Tensor | None, rule: Convention, scale: Tensor) -> Tensor:
-        """The part of the diagonal that the graph's own loops make up, each counted `scale` times.
+    def loop_shares(self, weight: Tensor | None, last: bool, scale: Tensor | None = None) -> Tensor:
+        """The part of the diagonal that the graph's own loops make up, or each node's `last` one.
 
-        `weight` and `rule` are those that this matrix was made from.
+        `weight` is what this matrix was made from. Each loop counts `scale` times.
         """
-        edges = self.edges
-        weight = edges.ones(self.dtype) if weight is None else weight.to(self.dtype)
-        shares = edge_values(edges, self.factors._replace(values=weight), self.dtype)
-        return edges.loop_weights(shares * column(scale, shares), rule.loops == "last")[0]
+        values = None if weight is None else weight.to(self.dtype)
+        shares = edge_values(self.edges, self.factors._replace(values=values), self.dtype)
+        shares = shares if scale is None else shares * column(scale, shares)
+        return self.edges.loop_weights(shares, last)[0]
 
     def with_values(self, edges: Edges, values: Tensor | None) -> "Matrix":
         """A matrix with no degrees and no diagonal, whose `values` come from this one's."""
@@ -104,13 +102,3 @@ class Matrix:
         return self.edges.to_dense(
             self.edge_values(), self.diagonal() if self.has_diagonal else None
         )
-
-    def listed(self, mode: Mode) -> "Matrix":
-        """This matrix, with its edges as a list."""
-        if self.edges.is_list:
-            return self
-        edges, values = self.edges.listed(self.edge_values(), mode)
-        diagonal = self.factors.diagonal
-        if values.ndim == 1 and isinstance(diagonal, Tensor):
-            diagonal = diagonal.squeeze(-1)
-        return Matrix(edges, self.dtype, Factors(values, diagonal=diagonal))

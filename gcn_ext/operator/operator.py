@@ -222,14 +222,14 @@ class Operator(HasEdges):
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        graph = object.__new__(Graph)
-        graph.__setstate__(state)
         if (draw := state.get("draw")) is not None:
             self._draw = edge_dropout.Draw(*draw)
-        if state["ids"] is None and graph.edges.is_list:  # a draw is laid out as the matrix was
-            mode, dense = find_mode(graph.edges.device), state["weight"]
-            graph = Graph.of(DenseEdges(graph.num_nodes, dense.device, mode)).with_weight(
-                dense, mode
-            )
+        if state["ids"] is None:  # it stays dense even if mostly zeros, as a draw is laid out so
+            dense, mode = state["weight"], find_mode(state["weight"].device)
+            edges = DenseEdges(dense.size(-1), dense.device, mode)
+            graph = Graph.of(edges, reusable=mode.caches).with_weight(dense, mode)
+        else:
+            graph = object.__new__(Graph)
+            graph.__setstate__(state)
         self._set(graph, state["variant"], state["lambda_max"], find_mode(graph.edges.device))
         self._transposed = state["flipped"]

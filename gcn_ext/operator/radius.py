@@ -40,7 +40,8 @@ def spectral_radius(graph: Graph, rule: Convention, L: Matrix, num_graphs: int) 
     edges, weight = L.edges.listed(graph.weight, mode)
     listed = L
     if edges is not L.edges:
-        listed = Matrix(edges, L.dtype, normalise(edges, weight.to(L.dtype), rule, L.dtype))
+        values = None if weight is None else weight.to(L.dtype)
+        listed = Matrix(edges, L.dtype, normalise(edges, values, rule, L.dtype))
     entries = listed.entries()
     slopes = entries.requires_grad or not mode.eager
     solve = functools.partial(_solve, edges, rule, num_graphs, slopes)

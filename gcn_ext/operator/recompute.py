@@ -25,9 +25,9 @@ def applies(M: "BoundOperator", x: Tensor, weight: Weight) -> bool:
     if type(x) not in PLAIN_TENSORS or type(weight) not in PLAIN_TENSORS:
         return False
     is_constant = not (x.requires_grad or x.is_inference()) and x.layout == torch.strided
-    is_whole = M.graph.edges.kind == "square" and M.graph.edges.is_whole and not M.per_sample
+    is_square = M.graph.edges.kind == "square" and not M.per_sample
     is_exact = x.dtype == M.dtype and autocast_dtype(x) is None
-    return is_constant and is_whole and is_exact and x.ndim == 2
+    return is_constant and is_square and is_exact and x.ndim == 2 and M.graph.edges.decides_alone
 
 
 class LinearOfStep(torch.autograd.Function):

@@ -1,7 +1,4 @@
-"""The routes by which a product can run, and the one function that chooses among them.
-
-The usual call on a small graph on the CPU does not come here, as `small.py` serves it.
-"""
+"""The routes by which a product can run, and all the conditions that choose among them."""
 
 import functools
 from collections.abc import Callable
@@ -10,13 +7,16 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from gcn_ext.core.normalise import edge_values
 from gcn_ext.core.scatter import axis, column
 from gcn_ext.graph.edge_list import EdgeList
+from gcn_ext.graph.numpy_edges import NUMPY_BELOW, NUMPY_TYPES
+from gcn_ext.graph.weights import is_constant
+from gcn_ext.kernels.buffers import is_large
 from gcn_ext.kernels.sparse import cpu, csr
 from gcn_ext.kernels.sparse.backend import Backend
 from gcn_ext.operator import batched, custom_ops, dense, product
 from gcn_ext.operator.matrix import Matrix
+from gcn_ext.runtime import private
 from gcn_ext.runtime.mode import PLAIN_TENSORS, sizes_satisfy
 
 if TYPE_CHECKING:
@@ -25,9 +25,33 @@ if TYPE_CHECKING:
 # A route gives `M @ x` as a new tensor, for `x` of [..., N, F] in the dtype of M.
 Route = Callable[["BoundOperator", Tensor], Tensor]
 
+SHORTCUT_BELOW = 2**15  # edges
 TINY_BELOW = 2**15  # edges times features
 _DENSE_FROM = 4096  # edges
 _PIECE = 2**24  # numbers in the messages that are made at once
+
+
+def takes_shortcut(edges: int, sizes: tuple[int, int], weight: object, x: Tensor) -> bool:
+    """Whether `small.py` serves a call in the usual mode, and `choose_route` is never asked.
+
+    It runs `fused` on the CPU's backend. It is chosen first, as it spares making a `Graph`.
+    """
+    if not 0 < edges < SHORTCUT_BELOW or type(x) is not Tensor or x.layout is not torch.strided:
+        return False
+    # The general way keeps several sets of weights for a graph, and has a dense product.
+    if edges >= NUMPY_BELOW and (weight is not None or _is_nearly_complete(edges, *sizes)):
+        return False
+    # Features with batch dimensions go edge by edge there, which is quick only for few messages.
+    if is_large(x) or (x.ndim != 2 and not _has_few_messages(edges, x)):
+        return False
+    if x.dtype not in NUMPY_TYPES or private.is_any_autocast_on():
+        return False
+    return weight is None or (
+        isinstance(weight, Tensor)
+        and is_constant(weight)
+        and weight.is_cpu
+        and (weight.shape, weight.dtype, weight.layout) == ((edges,), x.dtype, torch.strided)
+    )
 
 
 def choose_route(M: "BoundOperator", x: Tensor) -> Route:
@@ -37,20 +61,21 @@ def choose_route(M: "BoundOperator", x: Tensor) -> Route:
         return M.observer
     if mode.compiled and _is_tiny(M, x):
         return plain
-    if mode.compiled and custom_ops.takes_recipe(M):
+    if mode.compiled and M.graph.edges.is_list and custom_ops.takes_recipe(M):
         return custom_ops.multiply_by_recipe
 
     matrix = M.matrix or M.prepared()
     # The values of a matrix that is reused are our own plain copy, and have no say in the route.
     edges, values = matrix.edges, None if matrix.reused else matrix.factors.values
-    if mode.compiled and custom_ops.takes_values(matrix, mode):
+    if mode.compiled and edges.is_list and custom_ops.takes_values(matrix, mode):
         return compiled_values
     if type(x) not in PLAIN_TENSORS or (values is not None and type(values) not in PLAIN_TENSORS):
         return plain
     if not edges.checked or (mode.captured and not _is_loaded(M, x)):
         return plain
     if not edges.is_list:
-        return dense_matrix if matrix.reused and mode.kernel != "per_edge" else plain
+        is_full = edges.size == edges.num_src * edges.num_dst
+        return dense_matrix if is_full and matrix.reused and mode.kernel != "per_edge" else plain
     if mode.kernel == "per_edge" or (mode.gpu and _is_small_for_gpu(M, x)):
         return plain_prepared if matrix.reused and mode.caches else plain
 
@@ -58,7 +83,7 @@ def choose_route(M: "BoundOperator", x: Tensor) -> Route:
     if mode.kernel == "cpu" and not per_feature:
         if not matrix.reused and _is_tiny(M, x):
             return plain
-        if is_nearly_complete(edges.size, edges.num_src, edges.num_dst):
+        if _is_nearly_complete(edges.size, edges.num_src, edges.num_dst):
             return dense_list
     if values is not None and (per_feature or x.numel() < 2 * values.numel()):
         return fused_values
@@ -75,23 +100,23 @@ def choose_backend(M: "BoundOperator") -> Backend:
     if M.builtin.backend is None:
         return cpu.BACKEND if M.mode.kernel == "cpu" else csr.BACKEND
     # Only DGL takes weights per feature, and it has the best kernel for them.
-    if M.mode.kernel == "cpu" and (M.graph.weight is None or not M.graph.per_feature):
+    if M.mode.kernel == "cpu" and not M.per_feature:
         return cpu.BACKEND
     return M.builtin.backend(M.graph.edges.device, M.mode)
 
 
-def is_nearly_complete(edges: int, num_src: int, num_dst: int) -> bool:
+def _is_nearly_complete(edges: int, num_src: int, num_dst: int) -> bool:
     """Whether a list of so many edges is faster as a dense matrix, on a CPU."""
     return edges >= _DENSE_FROM and 2 * edges > num_src * num_dst
 
 
-def has_few_messages(edges: int, x: Tensor) -> bool:
+def _has_few_messages(edges: int, x: Tensor) -> bool:
     """Whether they cost a CPU less than the call of a custom operator or autograd function."""
     return edges * x.numel() < TINY_BELOW * x.shape[-2]
 
 
 def _is_tiny(M: "BoundOperator", x: Tensor) -> bool:
-    is_tiny = has_few_messages(M.graph.edges.size, x)
+    is_tiny = _has_few_messages(M.graph.edges.size, x)
     return not M.mode.gpu and (sizes_satisfy(is_tiny) if M.mode.compiled else is_tiny)
 
 
@@ -172,9 +197,10 @@ def _as_one_list(matrix: Matrix) -> tuple[EdgeList, Tensor | None]:
 
 
 def _with_ones(matrix: Matrix) -> Matrix:
-    edges, factors = matrix.edges, matrix.factors._replace(values=None)
-    loops = edges.loop_weights(edge_values(edges, factors, matrix.dtype), False)[0]
-    return Matrix(edges, matrix.dtype, factors._replace(diagonal=matrix.diagonal() - loops))
+    diagonal = matrix.diagonal() - matrix.loop_shares(None, last=False)
+    return Matrix(
+        matrix.edges, matrix.dtype, matrix.factors._replace(values=None, diagonal=diagonal)
+    )
 
 
 def _values_alone(matrix: Matrix) -> Matrix:

@@ -1,41 +1,35 @@
 """A shortcut for the usual call on a small graph, whose time would otherwise go into Python.
 
 It has the same normalisation, filters, cache and kernel as any call, but makes no `Graph`, `Matrix`
-or `BoundOperator`, and so never reaches `choose_route`. It declines all that is unusual or wrong,
-and the layer then takes the general way.
+or `BoundOperator`. `routes.takes_shortcut` says which calls are usual. Bad ids and weights are
+declined too, so that all errors come from the general way.
 """
 
 import torch
 from torch import Tensor
 
 from gcn_ext.core.conventions import Convention
-from gcn_ext.core.normalise import edge_values, normalise
+from gcn_ext.core.normalise import normalise
 from gcn_ext.core.protocols import Bias, Kind, Scalar, Term, Weight
 from gcn_ext.core.spectrum import rescale
 from gcn_ext.core.weights import columns_spared
 from gcn_ext.graph import cache
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.numpy_edges import (
-    NUMPY_BELOW,
-    NUMPY_TYPES,
     Array,
     Entries,
     NumpyEdges,
     read_edges,
 )
-from gcn_ext.graph.weights import is_constant, read_usual_weight
-from gcn_ext.kernels.buffers import is_large
+from gcn_ext.graph.weights import read_usual_weight
 from gcn_ext.kernels.dense.sums import add_terms
 from gcn_ext.kernels.sparse import cpu
 from gcn_ext.operator import routes
 from gcn_ext.operator.assemble import MOST_MATRICES
 from gcn_ext.operator.bound import linear
 from gcn_ext.operator.lambda_max import refuse_tiny
-from gcn_ext.runtime import private
 from gcn_ext.runtime.autograd import Context, Gradients, is_batched, outside_inference_mode, release
 from gcn_ext.runtime.mode import USUAL
-
-SHORTCUT_BELOW = 2**15  # edges
 
 
 def read_graph(
@@ -43,7 +37,7 @@ def read_graph(
     reverse: bool,
     sizes: tuple[int, int],
     kind: Kind,
-    weight: object,
+    weight: Tensor | None,
     x: Tensor,
 ) -> "SmallGraph | None":
     """The graph of `ids`, which are one [2, E] tensor or its two rows, if this call is usual.
@@ -51,32 +45,16 @@ def read_graph(
     The caller has found that its mode is `USUAL`.
     """
     last, dtype = ids[-1], x.dtype
-    if not 0 < (count := (shape := last.shape)[-1]) < SHORTCUT_BELOW or not last.is_cpu:
+    if not (last.is_cpu and routes.takes_shortcut((shape := last.shape)[-1], sizes, weight, x)):
         return None
-    # The general way keeps several sets of weights for a graph, and has a dense product.
-    if count >= NUMPY_BELOW and (weight is not None or routes.is_nearly_complete(count, *sizes)):
-        return None
-    if type(x) is not Tensor or x.layout is not torch.strided:
-        return None
-    # Features with batch dimensions go edge by edge here, which is quick only for few messages.
-    if is_large(x) or (x.ndim != 2 and not routes.has_few_messages(count, x)):
-        return None
-    if dtype not in NUMPY_TYPES or private.is_any_autocast_on():
-        return None
-    tensors = ids
-    if weight is not None:
-        if not isinstance(weight, Tensor) or not (is_constant(weight) and weight.is_cpu):
-            return None
-        if (weight.shape, weight.dtype, weight.layout) != (shape[-1:], dtype, torch.strided):
-            return None
-        tensors = weight, *ids
+    tensors = ids if weight is None else (weight, *ids)
 
     def make() -> SmallGraph | None:
         if (edges := read_edges(ids, reverse, sizes, kind)) is None:
             return None
         if weight is None:
             return SmallGraph(edges, None, dtype)
-        values = read_usual_weight(tensors[0])
+        values = read_usual_weight(weight)
         return None if values is None else SmallGraph(edges, values.copy(), dtype)
 
     # The key holds no address of the weights, so a graph keeps only its latest.
@@ -106,7 +84,7 @@ class SmallGraph:
 class SmallOperator:
     """The part of `core.protocols.OperatorLike` that `filters.gcn` and `filters.series` use."""
 
-    commutes, traced = True, False
+    commutes, traced, per_feature = True, False, False
     listed: tuple[EdgeList, Tensor] | None = None  # the entries in torch, if they were needed
 
     def __init__(self, graph: SmallGraph, rule: Convention, lambda_max: float | None) -> None:
@@ -120,7 +98,7 @@ class SmallOperator:
         factors = normalise(edges, self.weight, self.rule, dtype)
         if self.lambda_max is not None:
             factors = rescale(factors, refuse_tiny(self.lambda_max, dtype))
-        return edges.entries(edge_values(edges, factors, dtype), factors.diagonal)
+        return edges.entries(factors, dtype)
 
     def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
         if x.requires_grad:

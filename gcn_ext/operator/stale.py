@@ -26,7 +26,6 @@ def refuse_changes(
     writes, passes = count_writes(source), itertools.count()
     hooked = hooks_saved_tensors()  # torch then allows writes before the first backward pass
     source_ref, copy_ref = weakref.ref(source), weakref.ref(copy)
-    shard = None if edges.is_whole else edges
 
     def has_changed(now: Tensor | None, before: Tensor | None) -> bool:
         is_first = not next(passes)
@@ -42,15 +41,10 @@ def refuse_changes(
 
     def check(_: Tensor) -> None:
         if has_changed(source_ref(), copy_ref()):
-            error = RuntimeError(
+            raise RuntimeError(
                 f"This operator was made from {name} that have since been changed in place, as by "
                 "an optimiser, and it still has the old values. Hold the `Graph`, and call "
                 "`operator()` or `scaled_laplacian()` at each step."
             )
-            if shard is not None:
-                shard.fail(error)
-            raise error
-        if shard is not None:
-            shard.barrier()
 
-    copy.register_hook(unserializable_hook(check))
+    copy.register_hook(unserializable_hook(edges.on_all_ranks(check)))

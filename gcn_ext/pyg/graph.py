@@ -9,11 +9,10 @@ from gcn_ext import checks
 from gcn_ext.graph import matrices, validation
 from gcn_ext.graph.graph import Graph
 from gcn_ext.graph.ids import Form, Ids
+from gcn_ext.nn.layer import Pair
 from gcn_ext.runtime.mode import Mode
 
 Adjacency: TypeAlias = Tensor | Graph  # or a `torch_sparse.SparseTensor`
-# For a pair of features, it holds the number of destinations, or None where that is not given.
-Pair: TypeAlias = tuple[int | None] | None
 
 
 def read_graph(

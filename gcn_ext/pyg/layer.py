@@ -16,16 +16,16 @@ from gcn_ext.graph.graph import Graph
 from gcn_ext.kernels.sparse import csr
 from gcn_ext.kernels.sparse.backend import Backend
 from gcn_ext.nn.drop_in import AnyLayer
-from gcn_ext.nn.layer import Activation, Layer, count_propagated
+from gcn_ext.nn.layer import Activation, Layer, Pair, count_propagated
 from gcn_ext.nn.modules import plain_linear
 from gcn_ext.operator import small
 from gcn_ext.operator.assemble import Recipe
 from gcn_ext.operator.bound import BoundOperator, Builtin
 from gcn_ext.pyg import hooks
 from gcn_ext.pyg.conventions import is_lazy_linear, sums
-from gcn_ext.pyg.graph import Adjacency, Pair, read_graph
+from gcn_ext.pyg.graph import Adjacency, read_graph
 from gcn_ext.pyg.messages import through_propagate
-from gcn_ext.runtime.mode import USUAL, Mode, find_mode
+from gcn_ext.runtime.mode import Mode
 
 _LINEAR = (Linear, torch.nn.Linear)
 _FUSED = ("add", "sum", "mean", "min", "max")
@@ -134,29 +134,18 @@ class PyGLayer(Layer, MessagePassing):
         self._initialise(with_bias=False)
         return self._weights(lins, x, biased)
 
-    def _operator(
-        self,
-        x: Tensor,
-        given: Adjacency,
-        weight: Tensor | None,
-        degree: Tensor | None = None,
-        pair: Pair = None,
-    ) -> BoundOperator:
-        """This layer's M, on the caller's graph over `x`."""
-        if (mode := find_mode(x.device)).gpu:
-            mode = self._mode_on_gpu(mode, given, x)
+    def _read_graph(
+        self, x: Tensor, given: Adjacency, weight: Tensor | None, mode: Mode, pair: Pair = None
+    ) -> Graph:
         one_set = type(given) is not Tensor and self._builtin_needs_one_set()
-        graph = read_graph(given, weight, x, mode, self.flow != "source_to_target", pair, one_set)
-        if degree is not None:
-            degree = checks.vector("degree", degree, x.size(-2), "input node", x.device)
-        return self._bind(graph, Recipe(self._rule(graph, degree), degree), x.dtype, mode)
+        return read_graph(given, weight, x, mode, self.flow != "source_to_target", pair, one_set)
 
-    def _small_graph(
-        self, x: Tensor, given: Adjacency, weight: Tensor | None, pair: Pair = None
+    def _read_small_graph(
+        self, x: Tensor, given: Adjacency, weight: Tensor | None, pair: Pair
     ) -> small.SmallGraph | None:
-        if type(given) is not Tensor or given.layout is not torch.strided or not x.is_cpu:
+        if type(given) is not Tensor or given.layout is not torch.strided:
             return None
-        if find_mode(x.device) is not USUAL or given.shape[:-1] != (2,):
+        if given.shape[:-1] != (2,):
             return None
         sizes = (n := x.shape[-2]), n if pair is None or pair[0] is None else pair[0]
         kind: Kind = "bipartite" if pair else "square"
@@ -171,7 +160,7 @@ class PyGLayer(Layer, MessagePassing):
     def _builtin_needs_one_set(self) -> bool:
         return self.variant is None and bool(self._multi_hop or self._adds_loops())
 
-    def _may_wait(self) -> bool:
+    def _may_wait(self, weight: Tensor | None) -> bool:
         """PyG itself waits to find self-loops. With `cached`, we must wait to check the cache."""
         return bool(self._adds_loops() or getattr(self, "cached", False))
 

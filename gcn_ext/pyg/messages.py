@@ -32,7 +32,7 @@ def through_propagate(M: BoundOperator, layer: AnyLayer, as_matrix: bool) -> Bou
         mask = checks.vector("edge_mask", mask, whole.edges.size, "edge", edges.device)
         mask = mask.sigmoid() if layer._apply_sigmoid else mask
         if places is not None and rule.loops != "drop":
-            diagonal = diagonal - whole.loop_shares(M.graph.weight, rule, 1 - mask)
+            diagonal = diagonal - whole.loop_shares(M.graph.weight, rule.loops == "last", 1 - mask)
         loops = mask.new_ones(0 if diagonal is None else edges.num_dst)
         arguments["entry_mask"] = torch.cat([mask if places is None else mask[places], loops])
     matrix = Matrix(edges, M.dtype, Factors(values, dst, src, diagonal))

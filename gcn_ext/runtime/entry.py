@@ -61,5 +61,5 @@ def _is_traceable(value: object) -> bool:
     if isinstance(value, (tuple, list)):
         return all(_is_traceable(item) for item in value)
     if isinstance(value, HasEdges):
-        return not hasattr(value, "edges") or value.edges.is_whole
+        return not hasattr(value, "edges") or value.edges.traceable
     return value is None or isinstance(value, (torch.nn.Module, int, float, str, type))

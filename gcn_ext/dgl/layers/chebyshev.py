@@ -9,17 +9,16 @@ from torch import Tensor
 from gcn_ext import checks
 from gcn_ext.core import filters
 from gcn_ext.core.conventions import CHEBYSHEV, DGL_CHEB
-from gcn_ext.dgl.graph import read_graph, with_batch
+from gcn_ext.dgl.graph import with_batch
 from gcn_ext.dgl.layer import DGLLayer
 from gcn_ext.graph.dgl_graphs import DGLGraph
+from gcn_ext.graph.graph import Graph
 from gcn_ext.nn.chebyshev import ChebIIBase, Chebyshev, TemporalBase
 from gcn_ext.nn.drop_in import DropIn
 from gcn_ext.nn.layer import Activation, Initializer
-from gcn_ext.operator.assemble import Recipe
-from gcn_ext.operator.bound import BoundOperator
-from gcn_ext.operator.lambda_max import Lambda, LambdaMax, read_lambda, resolve_default
+from gcn_ext.operator.lambda_max import Lambda, LambdaMax, read_lambda
 from gcn_ext.runtime.entry import entry
-from gcn_ext.runtime.mode import find_mode
+from gcn_ext.runtime.mode import Mode
 
 
 class _Spectral(Chebyshev, DGLLayer):
@@ -42,16 +41,8 @@ class _Spectral(Chebyshev, DGLLayer):
             )
         return value[0] if isinstance(value, tuple) and same and size == found else value
 
-    def _laplacian(
-        self, x: Tensor, given: DGLGraph, weight: Tensor | None, lambda_max: Lambda
-    ) -> BoundOperator:
-        """This layer's L̃, on the caller's graph over `x`."""
-        mode = find_mode(x.device)
-        graph = read_graph(given, weight, x, mode)
-        rule = self._rule(graph)
-        if not isinstance(value := resolve_default(lambda_max, rule, graph.signed), float):
-            graph = with_batch(graph, given, mode)
-        return self._bind(graph, Recipe(rule, None, value), x.dtype, mode)
+    def _with_batch(self, graph: Graph, given: DGLGraph, batch: Tensor | None, mode: Mode) -> Graph:
+        return with_batch(graph, given, mode)
 
 
 class ChebConv(_Spectral, builtin.ChebConv):
@@ -72,7 +63,7 @@ class ChebConv(_Spectral, builtin.ChebConv):
         bias_initializer: Fills the bias in place.
     """
 
-    _stored_as = "dgl cheb"
+    _stored_as, _takes_shortcut = "dgl cheb", True
     _drop_in = DropIn(
         builtin.ChebConv,
         lambda layer, graph: DGL_CHEB,
@@ -125,8 +116,7 @@ class ChebConv(_Spectral, builtin.ChebConv):
             [N, ..., out].
         """
         x, value = self._read_features(feat), self._lambda_for(graph, lambda_max)
-        L = self._small_laplacian(x, graph, edge_weight, value)
-        L = L or self._laplacian(x, graph, edge_weight, value)
+        L = self._laplacian(x, graph, edge_weight, value)
         weight, bias = self._linear(self.linear, x, self._k)
         out = filters.series(L, x, weight, self._k, bias, CHEBYSHEV)
         return self._result(out, x, self.activation or None)

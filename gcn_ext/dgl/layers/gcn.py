@@ -1,6 +1,7 @@
 """The GCN layer."""
 
 from collections.abc import Mapping, Sequence
+from typing import cast
 
 import dgl.nn.pytorch as builtin
 from torch import Tensor
@@ -8,15 +9,14 @@ from torch import Tensor
 from gcn_ext import checks
 from gcn_ext.core import filters
 from gcn_ext.core.conventions import DGL_NORM, VARIANTS
-from gcn_ext.dgl.graph import read_graph
+from gcn_ext.core.protocols import Bias
 from gcn_ext.dgl.layer import ArgumentError, DGLLayer
 from gcn_ext.graph.dgl_graphs import DGLGraph
 from gcn_ext.nn.drop_in import DropIn
 from gcn_ext.nn.layer import Activation, Initializer
 from gcn_ext.nn.modules import member
-from gcn_ext.operator.assemble import Recipe
+from gcn_ext.operator.bound import BoundOperator
 from gcn_ext.runtime.entry import entry
-from gcn_ext.runtime.mode import find_mode
 
 
 class GraphConv(DGLLayer, builtin.GraphConv):
@@ -38,7 +38,7 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         bias_initializer: Fills the bias in place.
     """
 
-    _stored_as = "dgl gcn"
+    _stored_as, _takes_shortcut, _takes_weights_per_feature = "dgl gcn", True, True
     _drop_in = DropIn(
         builtin.GraphConv,
         lambda layer, graph: DGL_NORM[layer._norm],
@@ -75,7 +75,7 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         same_powers = DGL_NORM[self._norm][:2] == VARIANTS[variant][:2]
         return {} if self._norm == "both" or same_powers else {"norm": self._norm}
 
-    def _may_wait(self) -> bool:
+    def _may_wait(self, weight: Tensor | None) -> bool:
         return self._norm != "none"
 
     @entry
@@ -102,25 +102,12 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         source, feat_dst = feat if isinstance(feat, tuple) and len(feat) == 2 else (feat, feat)
         flat = isinstance(source, Tensor) and source.ndim == 1 and weight is self.weight is None
         x = self._read_features(source[:, None] if flat else source)
-        pair = feat_dst is not source
-        if degree is None and not flat and (M := self._small_operator(x, graph, edge_weight, pair)):
-            out = filters.gcn(M, x, self._weight(weight, x), member(self, "bias"))
-            return self._result(out, x, self._activation)
-        if (mode := find_mode(x.device)).gpu:
-            mode = self._mode_on_gpu(mode, graph, x)
-        found = read_graph(graph, edge_weight, x, mode, pair, per_feature=True)
-        weight = self._weight(weight, x)
-        per_feature = found.weight if found.weight is not None and found.per_feature else None
-        if per_feature is not None:
-            _check_width(per_feature, x.size(-1) if weight is None else min(weight.shape))
-            x = x.to_dense()
-        if degree is not None:
-            degree = checks.vector("degree", degree, x.size(-2), "input node", x.device)
-        M = self._bind(found, Recipe(self._rule(found, degree), degree), x.dtype, mode)
-        out = filters.gcn(M, x, weight, member(self, "bias"))
-        # Reading every weight would cost a fifth of the step, and a bad one shows in the result.
-        if per_feature is not None and mode.readable and not out.detach().sum().isfinite():
-            checks.finite("edge_weight", per_feature.movedim(-2, 0))
+        pair = None if feat_dst is source else (None,)
+        M, weight = self._operator(x, graph, edge_weight, degree, pair), self._weight(weight, x)
+        if M.per_feature:
+            out = _weighted_per_feature(M, x, weight, self.bias)
+        else:
+            out = filters.gcn(M, x, weight, member(self, "bias"))
         out = self._result(out, x, self._activation)
         return out.squeeze(1) if flat else out
 
@@ -148,9 +135,17 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         return f"in={self._in_feats}, out={self._out_feats}{self._variant_repr()}"
 
 
-def _check_width(edge_weight: Tensor, width: int) -> None:
+def _weighted_per_feature(M: BoundOperator, x: Tensor, weight: Tensor | None, bias: Bias) -> Tensor:
+    """The filter, with the checks that edge weights need if each feature has its own."""
+    edge_weight = cast(Tensor, M.graph.weight)
+    width = x.size(-1) if weight is None else min(weight.shape)
     if width not in (1, edge_weight.size(-1)):
         raise ValueError(
             f"`edge_weight` must have shape [E], or broadcast against messages of width {width}, "
             f"but its last dimension is {edge_weight.size(-1)}."
         )
+    out = filters.gcn(M, x.to_dense(), weight, bias)
+    # Reading every weight would cost a fifth of the step, and a bad one shows in the result.
+    if M.mode.readable and not out.detach().sum().isfinite():
+        checks.finite("edge_weight", edge_weight.movedim(-2, 0))
+    return out

@@ -6,7 +6,6 @@ from torch import Tensor, nn
 from gcn_ext import checks
 from gcn_ext.core import conventions, filters, relatives
 from gcn_ext.core.conventions import MONOMIAL, Convention
-from gcn_ext.dgl.graph import read_graph
 from gcn_ext.dgl.layer import DGLLayer
 from gcn_ext.graph.dgl_graphs import DGLGraph
 from gcn_ext.graph.graph import Graph
@@ -14,10 +13,7 @@ from gcn_ext.nn.drop_in import AnyLayer, DropIn, keeps_features
 from gcn_ext.nn.dropout import Dropout
 from gcn_ext.nn.modules import is_hooked
 from gcn_ext.nn.relative import Relative, number
-from gcn_ext.operator.assemble import Recipe
-from gcn_ext.operator.bound import BoundOperator
 from gcn_ext.runtime.entry import entry
-from gcn_ext.runtime.mode import find_mode
 
 
 def _in_degrees(layer: AnyLayer, graph: Graph) -> Convention:
@@ -32,17 +28,9 @@ def _in_and_out_degrees(layer: AnyLayer, graph: Graph) -> Convention:
 class _Relative(Relative, DGLLayer):
     _multi_hop = True
 
-    def _operator(self, x: Tensor, given: DGLGraph, weight: Tensor | None) -> BoundOperator:
-        """This layer's M, on the caller's graph over `x`."""
-        mode = find_mode(x.device)
-        if mode.gpu and weight is None:  # the built-ins wait to check weights
-            mode = self._mode_on_gpu(mode, given, x)
-        graph = read_graph(given, weight, x, mode)
-        return self._bind(graph, Recipe(self._rule(graph)), x.dtype, mode)
-
-    def _may_wait(self) -> bool:
-        """At most to look for nodes without in-edges, as we do too. `cached` needs the cache."""
-        return getattr(self, "_cached", False)
+    def _may_wait(self, weight: Tensor | None) -> bool:
+        """The built-ins wait to check weights. With `cached`, we must wait to check the cache."""
+        return weight is not None or getattr(self, "_cached", False)
 
     def extra_repr(self) -> str:
         return self._variant_repr().removeprefix(", ")
@@ -79,7 +67,7 @@ class APPNPConv(_Relative, builtin.APPNPConv):
 
     _drop_in = DropIn(builtin.APPNPConv, _in_and_out_degrees)
 
-    def _may_wait(self) -> bool:
+    def _may_wait(self, weight: Tensor | None) -> bool:
         return True
 
     @entry

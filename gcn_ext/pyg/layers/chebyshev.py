@@ -14,36 +14,16 @@ from gcn_ext.nn.chebyshev import ChebIIBase, Chebyshev, TemporalBase
 from gcn_ext.nn.drop_in import AnyLayer, DropIn
 from gcn_ext.nn.layer import Activation, Initializer
 from gcn_ext.nn.modules import member
-from gcn_ext.operator.assemble import Recipe
-from gcn_ext.operator.bound import BoundOperator
-from gcn_ext.operator.lambda_max import Lambda, LambdaMax, read_lambda, resolve_default
+from gcn_ext.operator.lambda_max import LambdaMax, read_lambda
 from gcn_ext.pyg.conventions import NORMALIZATIONS, get_laplacian, runs_per_edge, skips_hooks
-from gcn_ext.pyg.graph import Adjacency, read_graph
+from gcn_ext.pyg.graph import Adjacency
 from gcn_ext.pyg.layer import PyGLayer
 from gcn_ext.runtime.entry import entry
-from gcn_ext.runtime.mode import find_mode
 
 
 class _Spectral(Chebyshev, PyGLayer):
     _weight_argument, _stock_message = "norm", builtin.ChebConv.message
     _stored_as = "pyg"
-
-    def _laplacian(
-        self,
-        x: Tensor,
-        given: Adjacency,
-        weight: Tensor | None,
-        batch: Tensor | None,
-        lambda_max: Lambda,
-    ) -> BoundOperator:
-        """This layer's L̃, on the caller's graph over `x`."""
-        mode = find_mode(x.device)
-        reverse, one_set = self.flow != "source_to_target", self.variant is None
-        graph = read_graph(given, weight, x, mode, reverse, None, one_set)
-        rule = self._rule(graph)
-        if not isinstance(value := resolve_default(lambda_max, rule, graph.signed), float):
-            graph = graph.with_batch(batch, mode)
-        return self._bind(graph, Recipe(rule, None, value), x.dtype, mode)
 
 
 def _is_not_symmetric(layer: AnyLayer) -> str | None:
@@ -72,7 +52,7 @@ class ChebConv(_Spectral, builtin.ChebConv):
         **kwargs: The arguments of `MessagePassing`.
     """
 
-    _stored_as = "pyg cheb"
+    _stored_as, _takes_shortcut = "pyg cheb", True
     _drop_in = DropIn(
         builtin.ChebConv,
         get_laplacian,
@@ -139,8 +119,7 @@ class ChebConv(_Spectral, builtin.ChebConv):
         """
         x, value = self._read_features(x), self._read_lambda(lambda_max)
         batch = validation.batch(batch, x.shape[-2], x.device)
-        L = self._small_laplacian(x, edge_index, edge_weight, value)
-        L = L or self._laplacian(x, edge_index, edge_weight, batch, value)
+        L = self._laplacian(x, edge_index, edge_weight, value, batch)
         weights = self._weights(list(member(self, "lins")), x)
         out = filters.series(L, x, weights, len(weights), member(self, "bias"), CHEBYSHEV)
         return self._result(out, x, self.activation)
@@ -173,7 +152,7 @@ class ChebIIConv(ChebIIBase, _Spectral):
         """Filter `x`, with the arguments of `ChebConv.forward`."""
         x, value = self._read_features(x), self._read_lambda(lambda_max)
         batch = validation.batch(batch, x.shape[-2], x.device)
-        return self._filter(self._laplacian(x, edge_index, edge_weight, batch, value), x)
+        return self._filter(self._laplacian(x, edge_index, edge_weight, value, batch), x)
 
 
 class TemporalChebConv(TemporalBase, _Spectral):
@@ -190,4 +169,4 @@ class TemporalChebConv(TemporalBase, _Spectral):
     ) -> Tensor:
         """Map (batch, nodes, in, time) to (batch, nodes, out, time). Weights may be [batch, E]."""
         x, value = self._by_step("x", x), self._read_lambda(None)
-        return self._filter(self._laplacian(x, edge_index, edge_weight, None, value), x)
+        return self._filter(self._laplacian(x, edge_index, edge_weight, value), x)

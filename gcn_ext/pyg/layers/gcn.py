@@ -44,7 +44,7 @@ class GCNConv(PyGLayer, builtin.GCNConv):
         **kwargs: The arguments of `MessagePassing`.
     """
 
-    _stored_as, _builtin_saves_x = "pyg gcn", True
+    _stored_as, _builtin_saves_x, _takes_shortcut = "pyg gcn", True, True
     _drop_in = DropIn(
         builtin.GCNConv,
         gcn_norm("normalize", "add_self_loops", "improved"),
@@ -118,7 +118,6 @@ class GCNConv(PyGLayer, builtin.GCNConv):
             [..., N, out], with one row per destination node.
         """
         h, pair = self._read_sources(x)
-        M = self._small_operator(h, edge_index, edge_weight, pair) if degree is None else None
-        M = M or self._operator(h, edge_index, edge_weight, degree, pair)
+        M = self._operator(h, edge_index, edge_weight, degree, pair)
         (weight,) = self._weights((member(self, "lin"),), h)
         return self._result(filters.gcn(M, h, weight, member(self, "bias")), h, self.activation)

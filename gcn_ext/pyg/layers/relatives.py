@@ -136,15 +136,14 @@ class LGConv(_Relative, builtin.LGConv):
     """LightGCN's propagation (He et al. 2020): `D^-½ A D^-½ X`, without loops or weights."""
 
     _drop_in = DropIn(builtin.LGConv, gcn_norm("normalize"), gains_nothing=(runs_per_edge,))
-    _multi_hop = False
+    _multi_hop, _takes_shortcut = False, True
 
     @entry
     def forward(
         self, x: Tensor, edge_index: Adjacency, edge_weight: Tensor | None = None
     ) -> Tensor:
         x, pair = self._read_sources(x)
-        M = self._small_operator(x, edge_index, edge_weight, pair)
-        M = M or self._operator(x, edge_index, edge_weight, None, pair)
+        M = self._operator(x, edge_index, edge_weight, None, pair)
         return self._result(M.step(x), x)
 
 
