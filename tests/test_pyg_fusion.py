@@ -564,12 +564,29 @@ def test_messages_that_are_kept_have_their_values(as_attribute):
     layer, (x, edges, w) = converted(Own(rule)), drawn()
     layer(h := x.clone(), edges, w)
     last = layer.last if as_attribute else kept[0]
-    assert (type(last) is torch.Tensor) == as_attribute
-    h.zero_()
-    assert torch.equal(pickle.loads(pickle.dumps(last)), x[edges[0]])
     assert type(last) is torch.Tensor
+    h.zero_()
+    assert torch.equal(torch.from_dlpack(torch.to_dlpack(last.detach())), x[edges[0]])
     (grad,) = torch.autograd.grad(last.sum(), x)
     assert torch.equal(grad[:, 0], edges[0].bincount(minlength=N).double())
+
+
+@pytest.mark.parametrize("name", ["SAGEConv", "GraphConv"])  # they keep `x_j`, or `w * x_j`
+@pytest.mark.parametrize("generated", [True, False])
+def test_messages_that_a_closure_keeps_are_real_when_the_call_ends(name, generated):
+    layer, (x, edges, w), kept = converted(getattr(pyg, name)(W, W).double()), drawn(), []
+    if not generated:
+        layer.propagate = pyg.MessagePassing.propagate.__get__(layer)
+    weights = [w[:, 0]] * (name == "GraphConv")
+    with hooks.outcomes() as outcomes:
+        layer(x, edges, *weights)
+        layer.message = lambda *args, own=layer.message, **kwargs: (
+            kept.append(own(*args, **kwargs)) or kept[0]
+        )
+        layer(x, edges, *weights)
+    assert outcomes[layer] == [None, "it returns or keeps its messages"]
+    assert type(kept[0]) is torch.Tensor
+    assert torch.equal(kept[0], x[edges[0]] * (w[:, :1] if weights else 1))
 
 
 def test_retain_grad_inside_message():

@@ -5,6 +5,8 @@ between threads as before.
 """
 
 import contextlib
+import inspect
+from collections import Counter
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -17,7 +19,7 @@ from gcn_ext.checks import FLOATS
 from gcn_ext.nn.drop_in import AnyLayer
 from gcn_ext.pyg.fusion import costs
 from gcn_ext.pyg.fusion.features import Features, with_originals
-from gcn_ext.pyg.fusion.stand_in import KEPT, kept_by, make_real
+from gcn_ext.pyg.fusion.stand_in import KEPT, make_real
 from gcn_ext.pyg.hooks import watches_messages
 from gcn_ext.runtime import private
 from gcn_ext.runtime.mode import PLAIN_TENSORS, find_mode
@@ -97,10 +99,7 @@ def _swap(layer: AnyLayer, edge_index: Any, kwargs: dict[str, Any]) -> dict[str,
 
 
 def after_propagate(layer: AnyLayer, call: Call, out: object) -> object:
-    """Make plain tensors of all that the layer has returned, or kept as an attribute.
-
-    A stand-in that was kept elsewhere has its own copies, and becomes real at its first use.
-    """
+    """Make plain tensors of all that the layer has returned or kept."""
     if private.is_compiling():
         return None
     swapped = []
@@ -110,15 +109,29 @@ def after_propagate(layer: AnyLayer, call: Call, out: object) -> object:
                 swapped.append(part)
     if not swapped:
         return None
-    make_real([out, kept_by(layer)], KEPT)
+    make_real(out, KEPT)
     out = with_originals(out)
     for name in [name for name, value in vars(layer).items() if type(value) is Features]:
         layer.__dict__[name] = layer.__dict__[name].original
     gathers = [gather for part in swapped if type(part) is Features for gather in part.end()]
+    held = _held_by_propagate(call)
+    for gather in gathers:
+        gather.end(held)
     reasons = [gather.reason for gather in gathers if gather.reason]
     is_fused = any(gather.is_fused and not gather.reason for gather in gathers)
     _note(layer, None if is_fused else reasons[0] if reasons else _UNKNOWN)
     return out
+
+
+def _held_by_propagate(call: Call) -> Counter[int]:
+    """By id, how often each object is in a dict or tuple that dies when `propagate` returns.
+
+    It calls its hooks before that, while it still holds the arguments of `message`.
+    """
+    variables = inspect.currentframe().f_back.f_back.f_locals.values()  # type: ignore[union-attr]
+    given = set(map(id, call[2].values()))
+    own = {id(v): v for v in variables if isinstance(v, (dict, tuple)) and id(v) not in given}
+    return Counter(id(x) for v in own.values() for x in (v.values() if isinstance(v, dict) else v))
 
 
 def _reason_to_leave(layer: AnyLayer) -> str | None:

@@ -2,7 +2,9 @@
 
 import contextlib
 import itertools
+import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -62,6 +64,14 @@ class Gather:
                     if not (swap and _become(stand_in, real)):
                         stand_in._messages, stand_in._real = None, real.detach()
                     values[place] = stand_in
+
+    def end(self, held: Counter[int]) -> None:
+        """Make the stand-ins real if any has more references than the call itself has `held`."""
+        # A new object, which nobody has kept, shows how many references the counting itself takes.
+        found = [object(), *[ref() for _, ref in self._members]]
+        own, *counts = [sys.getrefcount(s) - held[id(s)] for s in found if s is not None]
+        if any(count > own for count in counts):
+            self.make_real(KEPT)
 
     @contextlib.contextmanager
     def _as_at_the_gather(self) -> Iterator[None]:
