@@ -1,5 +1,7 @@
 """A new kind of graph is one class, as the manual says."""
 
+import pickle
+
 import pytest
 import torch
 from adapters import close, expected, same_function
@@ -86,6 +88,7 @@ def test_operators_take_a_new_kind_of_graph(device, variant, weights):
     close(M.T @ x.to(device), dense.T @ x)
     close(M.to_dense(torch.float64), dense)
     dropped = M.dropout(0.5)
+    close(pickle.loads(pickle.dumps(dropped)) @ x.to(device), dropped @ x.to(device))
     close(dropped @ x.to(device), dropped.to_dense(torch.float64).cpu() @ x)
 
 

@@ -58,12 +58,17 @@ class DGLLayer(Layer):
         return is_own and mode.is_small_for_gpu(given.num_edges(), width, builtin_fuses=True)
 
     def _read_graph(
-        self, x: Tensor, given: DGLGraph, weight: Tensor | None, mode: Mode, pair: Pair = None
+        self,
+        x: Tensor,
+        given: DGLGraph,
+        weight: Tensor | None,
+        mode: Mode,
+        pair: Pair | None = None,
     ) -> Graph:
         return read_graph(given, weight, x, mode, bool(pair), self._takes_weights_per_feature)
 
     def _read_small_graph(
-        self, x: Tensor, given: DGLGraph, weight: Tensor | None, pair: Pair
+        self, x: Tensor, given: DGLGraph, weight: Tensor | None, pair: Pair | None
     ) -> small.SmallGraph | None:
         if not isinstance(given, dgl.DGLGraph):
             return None

@@ -5,6 +5,9 @@ are as they were, since NumPy, DGL and `.data` all write to a tensor without tor
 
 An entry goes when one of its owners dies, or when it is the least recently used and space is short.
 Each step here is one atomic dict operation, so there is no lock for an interrupt or a fork to keep.
+
+All else that is kept is in the `memo` or the `matrices` of the object that it was made from, and
+goes with that object.
 """
 
 import itertools
@@ -23,7 +26,7 @@ from gcn_ext.runtime.mode import Mode
 
 T = TypeVar("T")
 
-MAX_BYTES = 2**29
+MAX_BYTES = 2**29  # past this, older entries go
 _KEEP_NEWEST = 16  # the newest stay whatever their size, or large graphs would never be reused
 # Mini-batches are often slices of one long tensor, whose storage never dies, and most never come
 # again. So entries that share a storage with a newer entry have this tighter budget too.

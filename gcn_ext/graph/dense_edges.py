@@ -79,6 +79,9 @@ class DenseEdges(Edges):
         found = values[..., dst, src]
         return edges, found if values.ndim == 2 else found.unsqueeze(-1)
 
+    def stored(self, weight: Tensor | None) -> tuple[tuple[Tensor, ...], Tensor | None]:
+        return (), weight
+
     def num_edges(self, weight: Tensor | None) -> int:
         return 0 if weight is None else int(weight.count_nonzero())
 

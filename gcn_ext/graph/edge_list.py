@@ -140,8 +140,9 @@ class EdgeList(Edges):
         order = -1 if reverse else 1
         src, dst = (self.src, self.dst)[::order]
         num_src, num_dst = (self.num_src, self.num_dst)[::order]
-        known = self.has_loops, self.checked, self.on_host
-        return EdgeList(src, dst, (num_src, num_dst), kind, *known)
+        other = self.with_ends(src, dst)
+        other.num_src, other.num_dst, other.num_rows, other.kind = num_src, num_dst, num_src, kind
+        return other
 
     def without_loops(self) -> tuple["EdgeList", Tensor]:
         """The edges that are not self-loops, and their places among all. It reads the ids."""

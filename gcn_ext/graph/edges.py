@@ -1,4 +1,4 @@
-"""What every kind of edges supplies: an edge list, a dense matrix and a shard."""
+"""What every way of storing edges supplies: an edge list, a dense matrix and a shard."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -20,13 +20,13 @@ Check = Callable[[Tensor], None]  # a hook on a gradient, which may raise
 
 
 class Edges(ABC):
-    """Where a graph's edges are. They never change. Each kind lays out values in its own way."""
+    """Where a graph's edges are. They never change. Each class lays out values in its own way."""
 
     num_src: int
     num_dst: int
     size: int  # how many places it has for values: its edges, or in a matrix all pairs of nodes
     num_rows: int  # of the features that a caller gives
-    kind: Kind
+    kind: Kind  # whether they join one set of nodes or two
     device: torch.device
     tensors: tuple[Tensor, ...]  # those that say where the edges are
     has_loops: bool  # false only if it is known that there is no self-loop
@@ -95,6 +95,12 @@ class Edges(ABC):
     @abstractmethod
     def listed(self, values: Values, mode: Mode) -> tuple["EdgeList", Values]:
         """It as a list of edges and their values."""
+
+    def stored(self, weight: Tensor | None) -> tuple[tuple[Tensor, ...], Tensor | None]:
+        """The ids and the weights that a pickle holds. Only a dense matrix has no ids."""
+        self.require_whole("Storing a graph", "Store its edges instead.")
+        edges, weight = self.listed(weight, Mode())
+        return edges.tensors, weight
 
     def as_list(self) -> "EdgeList":
         """These edges, which must be a list already."""

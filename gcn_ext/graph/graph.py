@@ -52,14 +52,15 @@ class Graph(HasEdges):
 
     __module__ = "gcn_ext"
 
+    # This class has three uses. The cache keeps a reusable graph for each input that it has seen.
+    # A user holds a copy of one, which shares all that it has. And a graph with learnable weights,
+    # or one in a trace, serves a single call.
     edges: Edges
     weight: Tensor | None
     batch: Tensor | None
     signed: bool  # whether some weight may be negative or beyond float32, so degrees need checks
     origin: Origin
-    # The matrices that later calls reuse, by their recipe. It is None in a graph that is not
-    # reusable: one with learnable weights, or one in a trace, serves a single call.
-    matrices: Memo | None
+    matrices: Memo | None  # by their recipe, or None if this graph is not reusable
     memo: Memo  # whatever else has been worked out from this graph
     held = False  # whether a user made it as a `Graph`, so that it needs no content check
     batch_size: int | None = None  # DGL tells it, even where the last graphs of a batch are empty
@@ -179,12 +180,12 @@ class Graph(HasEdges):
 
         The tensors are copies, since sending one to another process moves and shares its memory.
         """
-        self.edges.require_whole("Storing a graph", "Store its edges instead.")
+        ends, weight = self.edges.stored(self.weight)
         weight, batch = (
-            t if t is None or t.requires_grad else t.clone() for t in (self.weight, self.batch)
+            t if t is None or t.requires_grad else t.clone() for t in (weight, self.batch)
         )
         return {
-            "ids": tuple(ids.clone() for ids in self.edges.tensors) or None,
+            "ids": tuple(ids.clone() for ids in ends) or None,
             "sizes": (self.edges.num_src, self.edges.num_dst),
             "kind": self.edges.kind,
             "weight": weight,
@@ -332,10 +333,10 @@ class Graph(HasEdges):
             viewed = remember(edges.memo, (kind, reverse), lambda: edges.viewed(kind, reverse))
             weight = edges.reverse_weight(weight) if reverse and weight is not None else weight
             return Graph.of(
-                viewed, weight, self.batch, self.signed, self.origin, reusable and keeps
+                viewed, weight, self.batch, self.signed, self.origin, reusable and mode.caches
             )
 
-        if keeps := mode.caches:
+        if mode.caches:
             found = remember(self.memo, (kind, reverse), make)
         else:
             found = (mode.eager and self.memo.get((kind, reverse))) or make()

@@ -1,7 +1,7 @@
 """What every layer has: its options, its place beside a built-in, and its way to an operator."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,8 +19,12 @@ from gcn_ext.runtime.mode import USUAL, Mode, find_mode
 
 Activation = Callable[[Tensor], Tensor] | None
 Initializer = Callable[[Tensor], object] | None
-# For a pair of features, it holds the number of destinations, or None where that is not given.
-Pair = tuple[int | None] | None
+
+
+class Pair(NamedTuple):
+    """That the features came as a pair, for two sets of nodes."""
+
+    num_dst: int | None = None  # if the destinations' features tell it
 
 
 def count_propagated(x: Tensor, outputs: int | None) -> int:
@@ -94,9 +98,12 @@ class Layer(torch.nn.Module):
         given: object,
         weight: Tensor | None,
         degree: Tensor | None = None,
-        pair: Pair = None,
+        pair: Pair | None = None,
     ) -> BoundOperator:
-        """This layer's M for one call, on the graph that the caller has `given` over `x`."""
+        """This layer's M for one call, on the graph that the caller has `given` over `x`.
+
+        If the layer `_takes_shortcut`, it may be a `SmallOperator`, which has only some methods.
+        """
         mode = find_mode(x.device)
         if mode is USUAL and self._takes_shortcut and degree is None:
             if small := self._read_small_graph(x, given, weight, pair):
@@ -109,14 +116,24 @@ class Layer(torch.nn.Module):
             degree = checks.vector("degree", degree, x.size(-2), "input node", x.device)
         return self._bind(graph, Recipe(self._rule(graph, degree), degree), x.dtype, mode)
 
-    # Each adapter supplies the next five.
+    # Each adapter supplies the next seven.
+
+    def _read_features(self, x: object, name: str = "x") -> Tensor:
+        """The caller's features, checked, as [..., N, F]."""
+        raise NotImplementedError
+
+    def _result(self, out: Tensor, x: Tensor, activation: Activation = None) -> Tensor:
+        """A filter's result in the caller's order of dimensions and the dtype of `x`, activated."""
+        raise NotImplementedError
 
     def _read_graph(
-        self, x: Tensor, given: Any, weight: Tensor | None, mode: Mode, pair: Pair = None
+        self, x: Tensor, given: Any, weight: Tensor | None, mode: Mode, pair: Pair | None = None
     ) -> Graph:
         raise NotImplementedError
 
-    def _read_small_graph(self, x: Tensor, given: Any, weight: Tensor | None, pair: Pair) -> Any:
+    def _read_small_graph(
+        self, x: Tensor, given: Any, weight: Tensor | None, pair: Pair | None
+    ) -> Any:
         """A `SmallGraph`, which conventions take for a `Graph`, or None for the general way."""
         raise NotImplementedError
 
@@ -163,14 +180,6 @@ class Layer(torch.nn.Module):
                 weight.copy_(filled)
         if self.bias_initializer is not None and bias is not None and with_bias:
             self.bias_initializer(bias)
-
-    def _read_features(self, x: object, name: str = "x") -> Tensor:
-        """The caller's features, checked, as [..., N, F]."""
-        raise NotImplementedError
-
-    def _result(self, out: Tensor, x: Tensor, activation: Activation = None) -> Tensor:
-        """A filter's result in the caller's order of dimensions and the dtype of `x`, activated."""
-        raise NotImplementedError
 
     def _as_function(
         self, module: Callable[[Tensor], Tensor], x: Tensor

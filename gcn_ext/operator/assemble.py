@@ -54,6 +54,7 @@ def prepare(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Mat
                 t.detach().clone() if isinstance(t, Tensor) else t for t in recipe
             )
         matrix = assemble(graph, recipe, dtype, mode)
+    # Only a weighted graph is likely to come again with other values on the same edges.
     matrix.reused, matrix.shares_layout = True, graph.weight is not None
     if len(matrices) >= MOST_MATRICES:
         matrices.pop(list(matrices)[0], None)  # noqa: RUF015 (an iterator is not thread-safe)

@@ -16,7 +16,7 @@ from gcn_ext.graph import cache, features
 from gcn_ext.graph.graph import Graph
 from gcn_ext.graph.weights import is_constant
 from gcn_ext.kernels.buffers import is_large
-from gcn_ext.kernels.dense import linear as dense
+from gcn_ext.kernels.dense import linear as dense_linear
 from gcn_ext.kernels.dense.sums import add_terms
 from gcn_ext.kernels.sparse.backend import Backend
 from gcn_ext.operator import custom_ops, edge_dropout, polynomial, recompute
@@ -107,7 +107,7 @@ class BoundOperator:
             x = x.to_dense().to(self.dtype)
         if self.transposed:
             out = self.graph.edges.return_boundary(choose_route(self, x)(self, x))
-        else:  # on a shard, all ranks have hooks, or none has
+        else:  # by the `intent`, a shard's ranks find out if only some of them have hooks
             x = self.graph.edges.fetch_boundary(x, intent=self.commutes)
             out = choose_route(self, x)(self, x)
         return add_terms(out, a, terms, self.mode.eager) if terms or a != 1 else out
@@ -181,10 +181,10 @@ def linear(x: Tensor, weight: Weight, bias: Bias, mode: Mode) -> Tensor:
             return torch.ops.gcn_ext.linear(x, weight, bias)
         return F.linear(x.to_dense(), weight, bias)
     if (is_dense := x.layout is torch.strided) and x.ndim == 2:
-        if (rows := x.shape[0]) < dense.COPY_FROM and rows * weight.numel() < _PLAIN_BELOW:
+        if (rows := x.shape[0]) < dense_linear.COPY_FROM and rows * weight.numel() < _PLAIN_BELOW:
             return F.linear(x, weight, bias)
     if not is_dense or x.numel() >= features.SEARCH_FROM:
         if (graph := features.for_product(x, weight, mode)) is not None:
             X = BoundOperator(graph, Recipe(UNNORMALISED), x.dtype, mode)
-            return X.step(dense.transposed(weight), 1.0, (1.0, bias))
-    return dense.linear(x, weight, bias, mode.gpu)
+            return X.step(dense_linear.transposed(weight), 1.0, (1.0, bias))
+    return dense_linear.linear(x, weight, bias, mode.gpu)

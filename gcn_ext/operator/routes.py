@@ -1,4 +1,7 @@
-"""The routes by which a product can run, and all the conditions that choose among them."""
+"""The routes by which a product can run, and the choice among them.
+
+The choice follows the call's `Mode`, and asks `custom_ops` what compiled code can hand to it.
+"""
 
 import functools
 from collections.abc import Callable

@@ -21,7 +21,7 @@ def read_graph(
     x: Tensor,
     mode: Mode,
     reverse: bool = False,
-    pair: Pair = None,
+    pair: Pair | None = None,
     one_set: bool = False,
 ) -> Graph:
     """The graph over `x` of [..., N, F], for one call. With `reverse`, the edges are reversed.
@@ -29,7 +29,7 @@ def read_graph(
     With `one_set`, the sizes of an `EdgeIndex` are ignored, as by a built-in that adds self-loops.
     PyG may have taken them from the largest ids, which can differ in any directed graph.
     """
-    n, wanted = x.shape[-2], pair[0] if pair else None
+    n, wanted = x.shape[-2], pair.num_dst if pair else None
     if isinstance(given, Graph):
         graph = _read_held(given, weight, x, mode, reverse, bool(pair))
     elif not matrices.is_pyg_sparse(given):
@@ -41,7 +41,7 @@ def read_graph(
             checks.samples("x", x, weight.shape[:-2])
         if given is not edge_index and not one_set:
             if (found := _two_sets(given, n, wanted, reverse)) is not None:
-                wanted, pair = found, (found,)
+                wanted, pair = found, Pair(found)
         form: Form = "dst_src" if reverse else "src_dst"
         sizes = n, n if wanted is None else wanted
         ids = Ids((edge_index,), form, sizes, "bipartite" if pair else "square")

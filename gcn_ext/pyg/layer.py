@@ -100,14 +100,13 @@ class PyGLayer(Layer, MessagePassing):
             )
         return x if count == 2 else x.movedim(dim, -2)
 
-    def _read_sources(self, x: object) -> tuple[Tensor, Pair]:
+    def _read_sources(self, x: object) -> tuple[Tensor, Pair | None]:
         """The features, or those of a pair's sources, and the `pair` that `read_graph` takes."""
         if not isinstance(x, (tuple, list)) or len(x) != 2:
             return self._read_features(x), None
         x, x_dst = x if self.flow == "source_to_target" else x[::-1]
-        return self._read_features(x), (
-            None if x_dst is None else self._read_features(x_dst).size(-2),
-        )
+        x = self._read_features(x)
+        return x, Pair(None if x_dst is None else self._read_features(x_dst).size(-2))
 
     def _result(self, out: Tensor, x: Tensor, activation: Activation = None) -> Tensor:
         if out.dtype != x.dtype:
@@ -135,19 +134,24 @@ class PyGLayer(Layer, MessagePassing):
         return self._weights(lins, x, biased)
 
     def _read_graph(
-        self, x: Tensor, given: Adjacency, weight: Tensor | None, mode: Mode, pair: Pair = None
+        self,
+        x: Tensor,
+        given: Adjacency,
+        weight: Tensor | None,
+        mode: Mode,
+        pair: Pair | None = None,
     ) -> Graph:
         one_set = type(given) is not Tensor and self._builtin_needs_one_set()
         return read_graph(given, weight, x, mode, self.flow != "source_to_target", pair, one_set)
 
     def _read_small_graph(
-        self, x: Tensor, given: Adjacency, weight: Tensor | None, pair: Pair
+        self, x: Tensor, given: Adjacency, weight: Tensor | None, pair: Pair | None
     ) -> small.SmallGraph | None:
         if type(given) is not Tensor or given.layout is not torch.strided:
             return None
         if given.shape[:-1] != (2,):
             return None
-        sizes = (n := x.shape[-2]), n if pair is None or pair[0] is None else pair[0]
+        sizes = (n := x.shape[-2]), n if pair is None or pair.num_dst is None else pair.num_dst
         kind: Kind = "bipartite" if pair else "square"
         reverse = self.flow != "source_to_target"
         graph = small.read_graph((given,), reverse, sizes, kind, weight, x)

@@ -164,7 +164,7 @@ def revert(model: Model) -> Model:
 
     It raises a `ValueError`, and changes nothing, if a layer uses something that its built-in
     lacks, is a subclass of ours, or could answer differently as a built-in. `cached=True`, which
-    does nothing in our layers, is switched off, as the built-in would ignore later graphs.
+    changes no result in our layers, is switched off, as the built-in would ignore later graphs.
 
     Returns:
         `model`.

@@ -13,7 +13,7 @@ from gcn_ext.core.protocols import Bias
 from gcn_ext.dgl.layer import ArgumentError, DGLLayer
 from gcn_ext.graph.dgl_graphs import DGLGraph
 from gcn_ext.nn.drop_in import DropIn
-from gcn_ext.nn.layer import Activation, Initializer
+from gcn_ext.nn.layer import Activation, Initializer, Pair
 from gcn_ext.nn.modules import member
 from gcn_ext.operator.bound import BoundOperator
 from gcn_ext.runtime.entry import entry
@@ -102,7 +102,7 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         source, feat_dst = feat if isinstance(feat, tuple) and len(feat) == 2 else (feat, feat)
         flat = isinstance(source, Tensor) and source.ndim == 1 and weight is self.weight is None
         x = self._read_features(source[:, None] if flat else source)
-        pair = None if feat_dst is source else (None,)
+        pair = None if feat_dst is source else Pair()
         M, weight = self._operator(x, graph, edge_weight, degree, pair), self._weight(weight, x)
         if M.per_feature:
             out = _weighted_per_feature(M, x, weight, self.bias)

@@ -19,7 +19,7 @@ from gcn_ext.runtime.entry import entry
 
 
 def _is_improved(layer: AnyLayer) -> str | None:
-    """PyG ignores `improved` on a graph without weights, and we honour it."""
+    """PyG ignores `improved` on a graph without weights, and ours applies it there too."""
     return "`improved=True` could answer differently" if layer.improved else None
 
 
@@ -32,8 +32,8 @@ class GCNConv(PyGLayer, builtin.GCNConv):
     Args:
         in_channels: Features per input node, or -1 to take that from the first call.
         out_channels: Features per output node.
-        improved: Give added self-loops a weight of 2.
-        cached: Has no effect: every layer caches, and none goes stale.
+        improved: Give added self-loops a weight of 2, also where PyG forgets to: without weights.
+        cached: Changes no result: every layer caches, and none goes stale.
         add_self_loops: Whether to add self-loops. By default, the same as `normalize`.
         normalize: Whether to divide by the square roots of the degrees.
         bias: Whether to add a learnable bias.
