@@ -19,7 +19,7 @@ import torch
 import xxhash
 from torch import Tensor
 
-from gcn_ext.graph.deferred import DeferredChecks, any_fails
+from gcn_ext.graph.deferred import DeferredChecks, all_equal
 from gcn_ext.graph.memory import bytes_of, count_bytes
 from gcn_ext.runtime.autograd import outside_inference_mode
 from gcn_ext.runtime.mode import Mode
@@ -77,8 +77,7 @@ def get(
             if entry.contents == (contents := digest(*tensors)):
                 return entry.value
         elif _are_alike(entry.contents, tensors):
-            changes = [(copy != tensor).any() for copy, tensor in zip(entry.contents, tensors)]
-            if not any_fails(changes, deferred):
+            if all_equal(list(zip(entry.contents, tensors)), deferred):
                 return entry.value
     elif only_if_repeated:
         _store(key, None, None, owners, 0)

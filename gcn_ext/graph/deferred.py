@@ -5,6 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+# A check is two tensors that must be equal, such as ids and the same ids clamped to their range.
+Check = tuple[Tensor, Tensor]
+
 
 class DeferredChecks:
     """Checks that are assumed to pass, and are then all read with one wait.
@@ -13,20 +16,22 @@ class DeferredChecks:
     """
 
     def __init__(self) -> None:
-        self.flags: list[Tensor] = []  # each is true if its check fails
+        self.checks: list[Check] = []
         self.if_passed: list[Callable[[], None]] = []  # such as caching what was made meanwhile
 
     def passed(self) -> bool:
-        if any_fails(self.flags):
+        if not all_equal(self.checks):
             return False
         for action in self.if_passed:
             action()
         return True
 
 
-def any_fails(flags: Sequence[Tensor], deferred: DeferredChecks | None = None) -> bool:
-    """Whether any of the `flags` is true. With `deferred`, assume not, and read them later."""
+def all_equal(checks: Sequence[Check], deferred: DeferredChecks | None = None) -> bool:
+    """Whether all `checks` pass. With `deferred`, assume so, and read them later."""
     if deferred is not None:
-        deferred.flags += flags
-        return False
-    return bool(flags) and bool(flags[0] if len(flags) == 1 else torch.stack(list(flags)).any())
+        deferred.checks += checks
+        return True
+    if len(checks) == 1:
+        return torch.equal(*checks[0])
+    return not checks or not torch.stack([(a != b).any() for a, b in checks]).any()

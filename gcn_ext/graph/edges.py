@@ -16,7 +16,7 @@ from gcn_ext.runtime.mode import Mode
 if TYPE_CHECKING:
     from gcn_ext.graph.edge_list import EdgeList
 
-Check = Callable[[Tensor], None]  # a hook on a gradient, which may raise
+Hook = Callable[[Tensor], None]  # on a gradient
 
 
 class Edges(ABC):
@@ -157,7 +157,7 @@ class Edges(ABC):
         """
         return flag
 
-    def on_all_ranks(self, check: Check) -> Check:
+    def on_all_ranks(self, check: Hook) -> Hook:
         """`check`, made to raise on all ranks if it raises on one."""
         return check
 

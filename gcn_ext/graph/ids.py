@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gcn_ext.core.protocols import Kind
 from gcn_ext.graph import validation
-from gcn_ext.graph.deferred import DeferredChecks, any_fails
+from gcn_ext.graph.deferred import Check, DeferredChecks, all_equal
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.numpy_edges import NUMPY_BELOW, read_edges
 from gcn_ext.runtime.mode import Mode
@@ -53,9 +53,9 @@ def copy(ids: Ids, mode: Mode, deferred: DeferredChecks | None) -> EdgeList:
         edges.in_numpy = small
         return edges
     ends = _ends(ids)
-    if not mode.gpu or 0 in sizes or any_fails(_out_of_range(ids, ends, sizes), deferred):
+    if not mode.gpu or 0 in sizes or not all_equal(_range_checks(ids, ends, sizes), deferred):
         _check(ends, sizes, ids.name)
-    src, dst = (t.to(torch.int32, copy=True, memory_format=torch.contiguous_format) for t in ends)
+    src, dst = [t.clone() if t.dtype is torch.int32 else t.int() for t in ends]
     has_loops = mode.gpu or bool((src.numpy() == dst.numpy()).any())
     return EdgeList(src, dst, sizes, ids.kind, has_loops, checked=True, on_host=not mode.gpu)
 
@@ -83,7 +83,8 @@ def _check(ends: Sequence[Tensor], sizes: tuple[int, int], name: str) -> None:
         validation.node_ids(name, part, size)
 
 
-def _out_of_range(ids: Ids, ends: Sequence[Tensor], sizes: tuple[int, int]) -> list[Tensor]:
-    """Flags for `_check`. An id from 0 to size - 1, and no other, divides by the size to give 0."""
+def _range_checks(ids: Ids, ends: Sequence[Tensor], sizes: tuple[int, int]) -> list[Check]:
+    """What `_check` asks, in a form that a GPU answers with one wait."""
     parts = ids.tensors if len(ids.tensors) == 1 and sizes[0] == sizes[1] else ends
-    return [part.long().floor_divide(size).any() for part, size in zip(parts, sizes)]
+    wide = [part.long() for part in parts]  # a size may not fit a narrower dtype
+    return [(part, part.clamp(0, size - 1)) for part, size in zip(wide, sizes)]

@@ -13,7 +13,7 @@ from gcn_ext.checks import BAD_INPUT
 from gcn_ext.core.protocols import Kind
 from gcn_ext.core.scatter import axis
 from gcn_ext.graph.edge_list import EdgeList
-from gcn_ext.graph.edges import Check
+from gcn_ext.graph.edges import Hook
 from gcn_ext.runtime.autograd import Context, Gradients, is_recording, release
 from gcn_ext.runtime.mode import find_mode
 
@@ -96,7 +96,7 @@ class Shard(EdgeList):
             )
         return bool(any_flag)
 
-    def on_all_ranks(self, check: Check) -> Check:
+    def on_all_ranks(self, check: Hook) -> Hook:
         def together(grad: Tensor) -> None:
             try:
                 check(grad)

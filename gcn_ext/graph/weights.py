@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gcn_ext import checks
 from gcn_ext.graph import validation
-from gcn_ext.graph.deferred import DeferredChecks, any_fails
+from gcn_ext.graph.deferred import DeferredChecks, all_equal
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.matrices import read_sparse
 from gcn_ext.graph.memory import bytes_of
@@ -68,9 +68,10 @@ def check_weight(
         if read_usual_weight(weight) is not None:
             return False
     else:
-        values = weight.detach()
-        low, high = torch.aminmax(values if values.dtype == torch.float64 else values.float())
-        if not any_fails([((low >= 0) & (high <= _LARGEST)).logical_not()], deferred):
+        values = weight.detach() if weight.dtype == torch.float64 else weight.detach().float()
+        if not mode.gpu:  # a CPU's time goes by the numbers, and a GPU's by the operations
+            values = torch.stack(torch.aminmax(values))
+        if all_equal([(values, values.clamp(0, _LARGEST))], deferred):
             return False
     checks.finite(name, weight)
     return True
@@ -89,7 +90,7 @@ def check_batch(batch: Tensor, edges: EdgeList, mode: Mode) -> None:
         return
     # The sources of a shard go beyond its own nodes, which are all that its batch covers.
     src, dst = (batch[ids.clamp(max=len(batch) - 1)] for ids in edges.tensors)
-    if any_fails([(src != dst).any(), (batch < 0).any()]):
+    if not all_equal([(src, dst), (batch, batch.clamp(min=0))]):
         validation.graph_count(batch, mode)
         raise ValueError(
             f"`batch` puts the two ends of edge {int((src != dst).nonzero()[0])} in different "
