@@ -362,8 +362,10 @@ def test_a_warm_call_on_the_gpus_backend_reads_back_one_flag(adapter, weights, c
     with torch.autograd.profiler.profile() as profile:
         adapter.call(layer, x, edges, weight).sum().backward()
     called = [event.name for event in profile.function_events]
-    assert called.count("aten::_local_scalar_dense") == 1
-    assert not {"aten::equal", "aten::nonzero", "aten::sort", "aten::_unique2"} & set(called)
+    # On a card, `equal` reads its own answer with the other operator.
+    reads = [called.count(name) for name in ("aten::_local_scalar_dense", "aten::equal")]
+    assert (sum if adapter.device == "cpu" else max)(reads) == 1
+    assert not {"aten::nonzero", "aten::sort", "aten::_unique2"} & set(called)
 
 
 def bag_of_words(dtype=torch.float32):

@@ -198,7 +198,7 @@ def test_learnable_weights_on_a_held_graph_wait_once(adapter):
     assert len(tally(step, adapter, layer, x, graph).waits) == 1
     step(adapter, layer, x, graph, lambda_max="exact")
     waits = tally(step, adapter, layer, x, graph, lambda_max="exact").waits
-    assert waits == ["_local_scalar_dense"] * 2  # λ is remembered, so no tensor goes to the host
+    assert waits == ["equal", "_local_scalar_dense"]  # λ is remembered, so no tensor is sent
 
 
 @pytest.mark.skipif(torch.__version__ < "2.7", reason="only eager use is promised on old torch")
@@ -449,7 +449,7 @@ def test_a_sampled_graphs_degrees_and_large_dense_products_are_chosen_as_on_a_gp
     layer, edges = gcn_ext.pyg.GCNConv(512, 512, variant="sym"), drawn()[0]
     x, degree = torch.randn(1024, 512), torch.full((1024,), 100.0)
     with mock.patch("gcn_ext.kernels.dense.large.linear", side_effect=AssertionError):
-        assert tally(layer, x, edges, degree=degree).waits == ["_local_scalar_dense"] * 2
+        assert tally(layer, x, edges, degree=degree).waits == ["equal", "_local_scalar_dense"]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="older torch does not pass the context on")
