@@ -608,11 +608,15 @@ def test_loader_workers_inherit_a_warm_cache(adapter):
         "graph.cache._store",
         "operator.product._load",
         "operator.small.normalise",
-        "operator.small.cpu.load_arrays",
+        "operator.small.NumpyMatrix",
     ],
 )
 @pytest.mark.parametrize("nth", [1, 2])
-def test_an_interrupt_while_preparing_leaves_nothing_half_done(fused, where, nth, request):
+def test_an_interrupt_while_preparing_leaves_nothing_half_done(
+    fused, where, nth, request, monkeypatch
+):
+    if where.endswith("_load"):  # which a graph in NumPy does not reach
+        monkeypatch.setattr("gcn_ext.graph.ids.NUMPY_BELOW", 0)
     if "small" not in where:
         request.getfixturevalue("no_shortcut")
     elif (fused.route, fused.device) != ("auto", "cpu"):

@@ -47,6 +47,7 @@ IN_MODULES = [
     "torch.utils.checkpoint:_CachedTorchDispatchMode",
     *(f"torch.nn.modules.module:_global_{when}_hooks" for when in WHEN),
     "scipy.sparse._sparsetools:coo_tocsr",
+    "scipy.sparse._sparsetools:coo_matmat_dense",
     *["dgl.heterograph_index:create_unitgraph_from_coo"] * INSTALLED["dgl"],
 ]
 # Ours go on without these.
@@ -125,6 +126,7 @@ def tasks():
         "layers": lambda: layers("auto") + layers("framework"),
         "global hooks": global_hooks,
         "two backward passes": twice,
+        "a sorted graph": lambda: [run(x.repeat(1, 300))[:, :3]],
         "exact λ": lambda: [torch.as_tensor(gcn_ext.lambda_max(edges, weight))],
         "vmap": lambda: [torch.vmap(run)(torch.stack([x, 2 * x]))],
         "dual": dual,

@@ -144,9 +144,33 @@ def test_the_shortcut_for_small_graphs_gives_the_general_ways_bits(
         close(*pair, 0 if adapter.device == "cpu" else 1e-4)
 
 
+@pytest.mark.parametrize("edges", [40, 1500])
+def test_a_small_graph_serves_narrow_and_wide_features_in_any_order(adapter, edges):
+    """Only few entries on narrow features are multiplied unsorted."""
+    (n, ids, weight), first = random_graph(edges // 3, edges), {}
+    graph = adapter.graph(ids, n)
+    for width in 2, 900, 2, 900:
+        torch.manual_seed(width)
+        layer = adapter.gcn(width, width, variant="rw")
+        x = torch.randn(width, n).double().T.requires_grad_()  # which is not contiguous
+        out = adapter.call(layer, x.to(adapter.device), graph, weight.to(adapter.device))
+        same_function(out, expected(layer, x, ids, weight), [x])
+        close(out, first.setdefault(width, out), 0 if adapter.device == "cpu" else 1e-9)
+
+
+@pytest.mark.pyg
+def test_a_tiny_products_memory_is_torchs_and_its_input_is_checked():
+    out = gcn_ext.pyg.LGConv()(torch.ones(3, 2), PATH)
+    assert not out.untyped_storage().resize_(0).nbytes()  # as reversible networks do
+    layer = gcn_ext.pyg.GCNConv(2, 2)
+    layer.lin.register_forward_hook(lambda _, __, h: h[:1])
+    with pytest.raises(RuntimeError):
+        layer(torch.ones(3, 2), PATH)
+
+
 def test_a_vectorised_jacobian_after_a_training_step(adapter):
     """By then, the shortcut keeps only what its kernel needs."""
-    layer, (_, edges, _) = adapter.gcn(3, 2, variant="rw"), random_graph()
+    layer, (_, edges, _) = adapter.gcn(3, 2, variant="rw"), random_graph(12, 1500)
     x, graph = torch.randn(12, 3).double().to(adapter.device), adapter.graph(edges, 12)
     adapter.call(layer, x, graph).sum().backward()
     jacobian = torch.autograd.functional.jacobian

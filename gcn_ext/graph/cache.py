@@ -20,8 +20,8 @@ import xxhash
 from torch import Tensor
 
 from gcn_ext.graph.deferred import DeferredChecks, all_equal
-from gcn_ext.graph.memory import bytes_of, count_bytes
 from gcn_ext.runtime.autograd import outside_inference_mode
+from gcn_ext.runtime.memory import bytes_of, count_bytes
 from gcn_ext.runtime.mode import Mode
 
 T = TypeVar("T")

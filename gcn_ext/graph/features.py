@@ -10,8 +10,8 @@ from gcn_ext.core.scatter import sum_dtype
 from gcn_ext.graph import cache, matrices
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.graph import Graph
-from gcn_ext.graph.memory import bytes_of
 from gcn_ext.graph.numpy_edges import NUMPY_TYPES, Array
+from gcn_ext.runtime.memory import bytes_of
 from gcn_ext.runtime.mode import PLAIN_TENSORS, Mode
 
 SEARCH_FROM = 2**18  # numbers; among fewer, looking for zeros costs more than it saves

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from gcn_ext.core.normalise import Factors, edge_values
 from gcn_ext.core.protocols import Kind, Side, Values
-from gcn_ext.graph.memory import bytes_of
 from gcn_ext.graph.validation import MAX_SIZE
+from gcn_ext.runtime.memory import bytes_of
 
 Array = NDArray[Any]
 Entries = tuple[Array, Array, Array]  # a matrix's sources, destinations and values

@@ -11,9 +11,9 @@ from gcn_ext.graph import validation
 from gcn_ext.graph.deferred import DeferredChecks, all_equal
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.matrices import read_sparse
-from gcn_ext.graph.memory import bytes_of
 from gcn_ext.graph.numpy_edges import NUMPY_BELOW, NUMPY_TYPES, Array
 from gcn_ext.runtime.autograd import is_recording
+from gcn_ext.runtime.memory import bytes_of
 from gcn_ext.runtime.mode import PLAIN_TENSORS, Mode
 
 # How a caller lays weights out: as [E] or [B, E], as DGL's [E, ...], or as a matrix. Stored graphs

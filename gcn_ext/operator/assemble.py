@@ -14,6 +14,7 @@ from gcn_ext.core.spectrum import rescale
 from gcn_ext.graph import cache
 from gcn_ext.graph.graph import Graph
 from gcn_ext.graph.weights import is_constant
+from gcn_ext.kernels.sparse.numpy_matrix import NumpyMatrix
 from gcn_ext.operator.lambda_max import Lambda, lambda_per_node, refuse_tiny, resolve_default
 from gcn_ext.operator.matrix import Matrix
 from gcn_ext.runtime.autograd import outside_inference_mode
@@ -106,7 +107,7 @@ def assemble(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Ma
         per_node = lambda_per_node(lambda_max, matrix, graph, rule, mode)
         matrix = Matrix(edges, dtype, rescale(matrix.factors, per_node))
     elif small is not None:
-        matrix.in_numpy = small.entries(factors, dtype)
+        matrix.in_numpy = NumpyMatrix(small.entries(factors, dtype), small)
     if weight is not None and mode.eager and graph.per_feature:  # such weights are not copied
         matrix.borrowed = not weight.is_inference()
     return matrix

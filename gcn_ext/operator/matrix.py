@@ -10,7 +10,7 @@ from torch import Tensor
 from gcn_ext.core.normalise import Factors, edge_values
 from gcn_ext.core.scatter import axis, column, concatenate
 from gcn_ext.graph.edges import Edges
-from gcn_ext.graph.numpy_edges import Entries
+from gcn_ext.kernels.sparse.numpy_matrix import NumpyMatrix
 from gcn_ext.runtime.autograd import Memo, remember
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ class Matrix:
     shares_layout = True
     # Whether its values are the caller's own tensor. Autograd then saves it, and notices a write.
     borrowed = False
-    in_numpy: Entries | None = None  # on a small graph, as NumPy has made them
+    in_numpy: NumpyMatrix | None = None  # the same matrix, if its graph is small
 
     def __init__(self, edges: Edges, dtype: torch.dtype, factors: Factors) -> None:
         self.edges, self.dtype, self._factors = edges, dtype, factors

@@ -22,6 +22,8 @@ def multiply(x: Tensor, matrix: Matrix, transposed: bool, backend: Backend) -> T
             return _Product.apply((matrix, transposed, backend), x, matrix.derived(Matrix.entries))
         if x.requires_grad:
             return _Product.apply((matrix, transposed, backend), x)
+    if matrix.in_numpy is not None and backend is cpu.BACKEND and x.numel():
+        return matrix.in_numpy.multiply(x, transposed)
     if (loaded := matrix.memo.get((backend.layout, transposed))) is None:
         loaded = _load(matrix, transposed, backend)
     if not loaded or not x.numel():
@@ -34,9 +36,7 @@ def _load(matrix: Matrix, transposed: bool, backend: Backend) -> object:
     """Hand the matrix to the backend, and keep the result. That is False if it has no entries."""
     edges = matrix.edges
     loaded: object
-    if (arrays := matrix.in_numpy) is not None and backend is cpu.BACKEND:
-        loaded = len(arrays[0]) > 0 and cpu.load_arrays(*arrays, edges, transposed)
-    elif backend.skips_ones and matrix.is_unweighted():
+    if backend.skips_ones and matrix.is_unweighted():
         loaded = edges.size > 0 and _layout(matrix, transposed, backend).load(None)
     elif not len(entries := matrix.derived(Matrix.entries).detach()):
         loaded = False
@@ -46,8 +46,7 @@ def _load(matrix: Matrix, transposed: bool, backend: Backend) -> object:
         loaded = _layout(matrix, transposed, backend).load(entries)
     matrix.memo[backend.layout, transposed] = loaded
     if matrix.reused and (backend.layout, not transposed) in matrix.memo:
-        matrix.in_numpy = None  # each direction has its own copy of the entries now
-        matrix.memo.pop(Matrix.entries, None)
+        matrix.memo.pop(Matrix.entries, None)  # each direction has its own copy of them now
     return loaded
 
 

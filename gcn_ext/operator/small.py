@@ -23,7 +23,7 @@ from gcn_ext.graph.numpy_edges import (
 )
 from gcn_ext.graph.weights import read_usual_weight
 from gcn_ext.kernels.dense.sums import add_terms
-from gcn_ext.kernels.sparse import cpu
+from gcn_ext.kernels.sparse.numpy_matrix import NumpyMatrix
 from gcn_ext.operator import routes
 from gcn_ext.operator.assemble import MOST_MATRICES
 from gcn_ext.operator.bound import linear
@@ -90,8 +90,7 @@ class SmallOperator:
     def __init__(self, graph: SmallGraph, rule: Convention, lambda_max: float | None) -> None:
         self.edges, self.weight, self.dtype = graph.edges, graph.weight, graph.dtype
         self.rule, self.lambda_max = rule, lambda_max
-        self.entries: Entries | None = self._find_entries()  # until the kernel has both directions
-        self.loaded: list[cpu.Loaded | None] = [None, None]  # for the kernel: M, and its transpose
+        self.matrix = NumpyMatrix(self._find_entries(), self.edges)
 
     def _find_entries(self) -> Entries:
         edges, dtype = self.edges, self.dtype
@@ -101,21 +100,16 @@ class SmallOperator:
         return edges.entries(factors, dtype)
 
     def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
-        if x.requires_grad:
-            if torch.is_grad_enabled():
-                return _SmallProduct.apply(x, (self, transposed))
-            x = x.detach()
-        if (loaded := self.loaded[transposed]) is None:
-            entries = self.entries or self._find_entries()
-            loaded = self.loaded[transposed] = cpu.load_arrays(*entries, self.edges, transposed)
-            if self.loaded[not transposed]:
-                self.entries = None
-        return cpu.BACKEND.multiply(x.contiguous(), loaded)
+        if x.requires_grad and torch.is_grad_enabled():
+            return _SmallProduct.apply(x, (self, transposed))
+        return self.matrix.multiply(x, transposed)
 
     def per_edge(self, x: Tensor, transposed: bool) -> Tensor:
         if self.listed is None:
             with outside_inference_mode():
-                src, dst, values = map(torch.from_numpy, self.entries or self._find_entries())
+                src, dst, values = map(
+                    torch.from_numpy, self.matrix.entries or self._find_entries()
+                )
                 sizes = self.edges.num_src, self.edges.num_dst
                 self.listed = EdgeList(src.long(), dst.long(), sizes, self.edges.kind), values
         return self.listed[0].multiply(self.listed[1], x, transposed)
@@ -149,7 +143,7 @@ class _SmallProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Context, x: Tensor, call: tuple[SmallOperator, bool]) -> Tensor:
         ctx.call = call
-        return call[0].multiply(x, call[1])  # autograd is off here, so this runs the kernel
+        return call[0].matrix.multiply(x, call[1])
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> Gradients:

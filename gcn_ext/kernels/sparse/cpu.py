@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
-from gcn_ext.core.protocols import EdgesLike
 from gcn_ext.kernels import buffers
 from gcn_ext.kernels.sparse import csr
 from gcn_ext.kernels.sparse.backend import Backend, Positions
@@ -48,9 +47,8 @@ def _by_row(rows: Ids, columns: Ids, values: Array, size: int) -> tuple[Ids, Ids
     return found
 
 
-def load_arrays(src: Ids, dst: Ids, values: Array, edges: EdgesLike, transposed: bool) -> Loaded:
+def load_arrays(rows: Ids, columns: Ids, values: Array, height: int) -> Loaded:
     """What a `BagLayout` would load for these entries, in one sort and with no torch operation."""
-    rows, columns, height = (src, dst, edges.num_src) if transposed else (dst, src, edges.num_dst)
     pointers, columns, values = _by_row(rows, columns, values, height)
     return torch.from_numpy(pointers), torch.from_numpy(columns), torch.from_numpy(values)
 

@@ -1,0 +1,48 @@
+"""A small matrix on the CPU, which is loaded with no torch operation."""
+
+import numpy as np
+from torch import Tensor
+
+from gcn_ext.core.protocols import EdgesLike
+from gcn_ext.kernels.sparse import cpu
+from gcn_ext.runtime.memory import bytes_of
+
+try:
+    # The loop behind a COO matrix's `@`, from SciPy 1.15. Making that matrix takes far longer.
+    from scipy.sparse._sparsetools import coo_matmat_dense
+except ImportError:
+    coo_matmat_dense = None
+
+# With fewer entries, and fewer multiplications, a product does not repay sorting by row.
+_UNSORTED_ENTRIES, _UNSORTED_WORK = 2**10, 2**15
+
+Entries = tuple[cpu.Ids, cpu.Ids, cpu.Array]  # sources, destinations and values
+
+
+class NumpyMatrix:
+    """The matrix with these `entries`, whose ids are within the sizes of `edges`."""
+
+    def __init__(self, entries: Entries, edges: EdgesLike) -> None:
+        self.entries: Entries | None = entries  # until no product needs them
+        self.count, self.sizes = len(entries[0]), (edges.num_src, edges.num_dst)
+        self.sorted: list[cpu.Loaded | None] = [None, None]  # the matrix, and its transpose
+
+    def multiply(self, x: Tensor, transposed: bool) -> Tensor:
+        """The product with `x` of [N, F] in the matrix's dtype, without gradients."""
+        if (entries := self.entries) is not None:
+            (src, dst, values), count, (nodes, width) = entries, self.count, x.shape
+            rows, columns = (src, dst) if transposed else (dst, src)
+            wanted, height = self.sizes[::-1] if transposed else self.sizes
+            is_tiny = count < _UNSORTED_ENTRIES and count * width < _UNSORTED_WORK
+            if is_tiny and coo_matmat_dense and nodes == wanted and x.is_cpu:  # it checks neither
+                out = x.new_zeros(height, width)
+                given = np.frombuffer(bytes_of(x), values.dtype)
+                sums = np.frombuffer(bytes_of(out), values.dtype)
+                coo_matmat_dense(count, width, rows, columns, values, given, sums)
+                return out
+            if self.sorted[transposed] is None:
+                self.sorted[transposed] = cpu.load_arrays(rows, columns, values, height)
+                if self.sorted[not transposed] and count >= _UNSORTED_ENTRIES:
+                    self.entries = None
+        x = (x.detach() if x.requires_grad else x).contiguous()
+        return cpu.BACKEND.multiply(x, self.sorted[transposed])
