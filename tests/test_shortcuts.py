@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from strategies import PATH, graphs, random_graph
 from test_cache import allocations
 from test_numbers import bag_of_words
+from test_read_backs import Tally
 
 import gcn_ext
 from gcn_ext import Graph
@@ -156,6 +157,16 @@ def test_a_small_graph_serves_narrow_and_wide_features_in_any_order(adapter, edg
         out = adapter.call(layer, x.to(adapter.device), graph, weight.to(adapter.device))
         same_function(out, expected(layer, x, ids, weight), [x])
         close(out, first.setdefault(width, out), 0 if adapter.device == "cpu" else 1e-9)
+
+
+@pytest.mark.parametrize("widths", [(500, 200), (200, 500)])
+def test_large_weights_on_few_nodes_are_not_copied(adapter, widths):
+    layer, (_, ids, weight) = adapter.cheb(*widths, 3, variant="laplacian"), random_graph()
+    x = torch.randn(12, widths[0]).double().requires_grad_()
+    with Tally() as tally:
+        out = adapter(layer, x, ids, weight)
+    assert max(t.numel() for t in tally.made) < math.prod(widths)
+    same_function(out, expected(layer, x, ids, weight), [x, *layer.parameters()])
 
 
 @pytest.mark.pyg

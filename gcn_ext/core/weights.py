@@ -18,6 +18,8 @@ def columns_spared(weight: Tensor, terms: int, steps: float, edges: EdgesLike | 
     """What `OperatorLike.weight_first` saves, in columns of a sparse product."""
     outputs, inputs = weight.shape
     spared = inputs // terms - steps * outputs
+    if edges is not None and terms > 1:  # going first, a weight of several terms is copied apart
+        spared -= 2 * outputs * inputs / terms / max(edges.size, 1)
     if edges is None or edges.kind == "square":
         return spared
     # Going first, the weight is also applied to a block's surplus sources. In units of a dense
@@ -29,6 +31,8 @@ def columns_spared(weight: Tensor, terms: int, steps: float, edges: EdgesLike | 
 def each_linear(M: OperatorLike, x: Tensor, weights: Weights, count: int) -> Sequence[Tensor]:
     """X W_kᵀ for each of `count` weights, which must be tensors."""
     parts = weights.chunk(count, 1) if isinstance(weights, Tensor) else cast(list[Tensor], weights)
+    if _outweighs(M, parts[0], x):
+        return [M.linear(x, part) for part in parts]
     return M.linear(x, torch.cat(parts)).chunk(count, -1)
 
 
@@ -42,7 +46,7 @@ def sum_of_linears(M: OperatorLike, terms: list[Tensor], weights: Weights, bias:
     )
     if isinstance(weights, Tensor) and not concatenates:
         weights = list(weights.chunk(len(terms), 1))
-    elif isinstance(weights, list) and concatenates:
+    elif isinstance(weights, list) and concatenates and not _outweighs(M, first, terms[0]):
         weights = torch.cat([contiguous_grad(w) for w in cast(list[Tensor], weights)], 1)
     if not isinstance(weights, list):
         return M.linear_of_sums(torch.cat(terms, -1), weights, bias)
@@ -50,6 +54,12 @@ def sum_of_linears(M: OperatorLike, terms: list[Tensor], weights: Weights, bias:
     for term, weight in zip(terms[1:], weights[1:]):
         out = M.add(out, 1.0, (1.0, M.linear_of_sums(term, weight)))
     return out
+
+
+def _outweighs(M: OperatorLike, weight: Weight, x: Tensor) -> bool:
+    """Whether copying weights into one would cost more than multiplying `x` by each apart."""
+    size = weight.numel() if isinstance(weight, Tensor) else 0
+    return not M.traced and size >= _CONCATENATE_BELOW and size > x.numel()
 
 
 def identity_mapping(

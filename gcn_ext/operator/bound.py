@@ -140,7 +140,8 @@ class BoundOperator:
             return columns_spared(weight, terms, steps, None) > 0
         if edges.kind != "square" and x.layout != torch.strided:
             return True
-        saved = columns_spared(weight, terms, steps, edges if self.mode.eager else None)
+        by_size = self.mode.eager and edges.decides_alone
+        saved = columns_spared(weight, terms, steps, edges if by_size else None)
         # Going first, the weight's gradient needs `x`, which the activation before this layer keeps
         # anyway. Going second, it needs M x as well. Compiled code also runs faster in this order.
         if saved == 0 and self.builtin.saves_x and x.requires_grad and edges.decides_alone:
