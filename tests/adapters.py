@@ -120,12 +120,19 @@ def close(actual, wanted, tolerance=1e-9):
 
 def same_function(actual, wanted, inputs, tolerance=1e-9, retain=True):
     """Equal values, and equal gradients in each of `inputs` that requires one."""
-    close(actual, wanted, tolerance)
+    all_same_function([actual], wanted, inputs, tolerance, retain)
+
+
+def all_same_function(actuals, wanted, inputs, tolerance=1e-9, retain=True):
+    for actual in actuals:
+        close(actual, wanted, tolerance)
     inputs = [t for t in inputs if t is not None and t.requires_grad]
     seed = torch.randn(wanted.shape, generator=torch.Generator().manual_seed(0))
     gradients = [
         torch.autograd.grad(out, inputs, seed.to(out), retain_graph=retain, allow_unused=True)
-        for out in (actual, wanted)
+        for out in (*actuals, wanted)
     ]
-    for t, *pair in zip(inputs, *gradients):
-        close(*[torch.zeros_like(t) if g is None else g for g in pair], tolerance)
+    for t, *found in zip(inputs, *gradients):
+        *ours, reference = [torch.zeros_like(t) if g is None else g for g in found]
+        for gradient in ours:
+            close(gradient, reference, tolerance)

@@ -37,8 +37,14 @@ def pytest_configure():
         )
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each collection of garbage would walk through all of torch, and all the tests
+gc.set_threshold(50_000)  # imports and the compiler make many objects that last
+
+
+@pytest.fixture(autouse=True, scope="module")
+def quick_collections():
+    """Or each collection of garbage would walk through all of torch, and all the tests."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -112,6 +118,13 @@ def fused(request):
 @pytest.fixture(params=_adapters(["auto", "framework", "per_edge", "hooked"]))
 def every_route(request):
     return Adapter(*request.param)
+
+
+@pytest.fixture
+def routes(adapter):
+    """`every_route` as a list, for a test whose routes share one example and its reference."""
+    names = ["auto", "framework", "per_edge"] + ["hooked"] * (adapter.name == "pyg")
+    return [adapter._replace(route=name) for name in names]
 
 
 @pytest.fixture

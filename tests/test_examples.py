@@ -57,15 +57,8 @@ def figures(output, label):
 @pytest.mark.parametrize("framework", FRAMEWORKS)
 class TestEachFramework:
     def test_karate_with_every_variant(self, run, framework, tmp_path):
-        output = run(
-            "examples/node_classification.py",
-            "--framework",
-            framework,
-            "--variant",
-            "all",
-            "--plot",
-            "a.png",
-        )
+        flags = f"--framework {framework} --variant all --plot a.png --epochs 50"
+        output = run("examples/node_classification.py", *flags.split())
         assert figures(output, "sym")[0] == figures(output, "built-in")[0] > 90
         assert figures(output, "laplacian_rw")
         assert (tmp_path / "a.png").stat().st_size > 10_000
@@ -111,18 +104,6 @@ def torchrun(count):
     return f"-m torch.distributed.run --nproc-per-node {count} {address}".split()
 
 
-@pytest.mark.dgl
-def test_two_processes_get_the_gradients_of_one(run, data, tmp_path):
-    for count in 1, 2:
-        # Of 140 seeds, the last batch holds one, so the second process has none.
-        flags = f"--epochs 2 --batch-size 139 --fanout -1 --dropout 0 --save-gradients {count}.pt"
-        run("examples/distributed.py", *flags.split(), data=data, launcher=torchrun(count))
-    one, two = (torch.load(tmp_path / f"{count}.pt") for count in (1, 2))
-    assert len(one) == 4
-    assert all(g.any() for step in one for g in step)
-    torch.testing.assert_close(one, two, rtol=1e-3, atol=1e-6)
-
-
 WATCH_THE_GROUP = """
 import gc, runpy, sys, weakref
 import torch.distributed as dist
@@ -130,7 +111,7 @@ import torch.distributed as dist
 def destroy(original=dist.destroy_process_group):
     group = weakref.ref(dist.group.WORLD)
     original()
-    print("group freed:", group() is None)
+    print(f"group freed: {{group() is None}}")
 
 gc.disable()  # so that a well-timed collection cannot hide a holder
 dist.destroy_process_group = destroy
@@ -140,11 +121,19 @@ runpy.run_module("distributed", run_name="__main__")
 
 
 @pytest.mark.dgl
-def test_the_distributed_example_frees_its_process_group(run, tmp_path):
+def test_two_processes_get_the_gradients_of_one_and_free_their_group(run, data, tmp_path):
     """The threads of a group that is still held abort the process at exit, now and then."""
     script = tmp_path / "watch.py"
     script.write_text(WATCH_THE_GROUP.format(examples=str(ROOT / "examples")))
-    assert "group freed: True" in run(script, "--dataset", "karate", launcher=torchrun(1))
+    for count in 1, 2:
+        # Of 140 seeds, the last batch holds one, so the second process has none.
+        flags = f"--epochs 2 --batch-size 139 --fanout -1 --dropout 0 --save-gradients {count}.pt"
+        output = run(script, *flags.split(), data=data, launcher=torchrun(count))
+        assert output.count("group freed: True") == count
+    one, two = (torch.load(tmp_path / f"{count}.pt") for count in (1, 2))
+    assert len(one) == 4
+    assert all(g.any() for step in one for g in step)
+    torch.testing.assert_close(one, two, rtol=1e-3, atol=1e-6)
 
 
 @pytest.mark.pyg

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from adapters import close, expected, parameters, same_function
+from adapters import all_same_function, close, expected, parameters, same_function
 from hypothesis import given
 from hypothesis import strategies as st
 from strategies import LAPLACIANS, VARIANTS, batches, graphs, joined, random_graph, undirected
@@ -23,27 +23,32 @@ def constant(graph):
     return graph._replace(weight=None if graph.weight is None else graph.weight.detach())
 
 
+def hold_to_the_reference(routes, layer, x, graph, tolerance):
+    inputs, sources = (x, *graph[1:]), [x, graph.weight, *layer.parameters()]
+    outs = []
+    for route in routes:  # the last may add hooks, which stay
+        gcn_ext.clear_cache()
+        outs.append(route(route.ready(layer, x.dtype), *inputs))
+    all_same_function(outs, expected(layer, *inputs), sources, tolerance)
+
+
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @given(graphs(zeros=True), widths)
-def test_gcn(every_route, variant, dtype, graph, width):
-    layer, x = every_route.gcn(*width, dtype, variant=variant), graph.features(width[0]).to(dtype)
-    inputs = x, graph.edge_index, graph.weight
-    sources = [x, graph.weight, *layer.parameters()]
-    same_function(every_route(layer, *inputs), expected(layer, *inputs), sources, TOLERANCES[dtype])
+def test_gcn(routes, variant, dtype, graph, width):
+    layer, x = routes[0].gcn(*width, dtype, variant=variant), graph.features(width[0]).to(dtype)
+    hold_to_the_reference(routes, layer, x, graph, TOLERANCES[dtype])
 
 
 @pytest.mark.parametrize("variant", LAPLACIANS)
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @given(graphs(), widths, st.integers(1, 5), lambdas)
-def test_chebyshev(every_route, variant, dtype, graph, width, k, lambda_max):
+def test_chebyshev(routes, variant, dtype, graph, width, k, lambda_max):
     if lambda_max == "exact":  # a radius that several eigenvalues share has no gradient
         graph = constant(graph)
-    layer = every_route.cheb(*width, k, dtype, variant=variant, lambda_max=lambda_max)
-    inputs = graph.features(width[0]).to(dtype), graph.edge_index, graph.weight
-    sources = [inputs[0], graph.weight, *layer.parameters()]
+    layer = routes[0].cheb(*width, k, dtype, variant=variant, lambda_max=lambda_max)
     tolerance = 1e-4 if lambda_max == "exact" else TOLERANCES[dtype]
-    same_function(every_route(layer, *inputs), expected(layer, *inputs), sources, tolerance)
+    hold_to_the_reference(routes, layer, graph.features(width[0]).to(dtype), graph, tolerance)
 
 
 @given(graphs(), st.sampled_from(LAPLACIANS), widths, st.integers(1, 4), lambdas)
