@@ -9,6 +9,7 @@ from strategies import random_graph
 from torch import func
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 from gcn_ext.kernels.dense import large
@@ -108,6 +109,26 @@ def test_forward_mode_with_dual_weights(adapter):
             forward_ad.unpack_dual(out).tangent,
             jacobians(dense, x, graph.weight)[1] @ graph.weight.cos(),
         )
+
+
+@recent
+@pytest.mark.parametrize("how", ["make_fx", "a subclass", "compiled autograd"])
+def test_a_backward_pass_may_run_otherwise_than_its_forward_pass(adapter, how):
+    graph, first, second = random_graph(), *[torch.randn(12, 2).double() for _ in range(2)]
+    x, (ours, dense) = graph.features(3), functions(adapter, LAYERS["gcn"](adapter), graph)
+    out = ours(x, graph.weight)
+
+    def backward(grad):
+        return torch.autograd.grad(out, x, grad)[0]
+
+    if how == "make_fx":
+        found = make_fx(backward)(first)(second)
+    elif how == "a subclass":
+        found = backward(TwoTensor(first, second)).b
+    else:
+        with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+            found = backward(second)
+    close(found, torch.autograd.grad(dense(x, graph.weight), x, second)[0])
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

@@ -22,7 +22,7 @@ Initializer = Callable[[Tensor], object] | None
 
 
 class Pair(NamedTuple):
-    """That the features came as a pair, for two sets of nodes."""
+    """What a layer knows of a second set of nodes, when it is given a pair of features."""
 
     num_dst: int | None = None  # if the destinations' features tell it
 
@@ -116,7 +116,7 @@ class Layer(torch.nn.Module):
             degree = checks.vector("degree", degree, x.size(-2), "input node", x.device)
         return self._bind(graph, Recipe(self._rule(graph, degree), degree), x.dtype, mode)
 
-    # Each adapter supplies the next seven.
+    # Each adapter supplies the methods from here to `_bind`.
 
     def _read_features(self, x: object, name: str = "x") -> Tensor:
         """The caller's features, checked, as [..., N, F]."""

@@ -224,7 +224,7 @@ class Operator(HasEdges):
     def __setstate__(self, state: dict[str, Any]) -> None:
         if (draw := state.get("draw")) is not None:
             self._draw = edge_dropout.Draw(*draw)
-        if state["ids"] is None:  # it stays dense even if mostly zeros, as a draw is laid out so
+        if state["ids"] is None:  # even if mostly zeros, it stays dense to fit a stored draw
             dense, mode = state["weight"], find_mode(state["weight"].device)
             edges = DenseEdges(dense.size(-1), dense.device, mode)
             graph = Graph.of(edges, reusable=mode.caches).with_weight(dense, mode)

@@ -44,7 +44,7 @@ def takes_shortcut(edges: int, sizes: tuple[int, int], weight: object, x: Tensor
     # The general way keeps several sets of weights for a graph, and has a dense product.
     if edges >= NUMPY_BELOW and (weight is not None or _is_nearly_complete(edges, *sizes)):
         return False
-    # Features with batch dimensions go edge by edge there, which is quick only for few messages.
+    # The shortcut takes batch dimensions edge by edge, which is quick only for few messages.
     if is_large(x) or (x.ndim != 2 and not _has_few_messages(edges, x)):
         return False
     if x.dtype not in NUMPY_TYPES or private.is_any_autocast_on():

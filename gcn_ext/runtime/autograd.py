@@ -43,7 +43,10 @@ def release(ctx: Context, name: str) -> Any:
 
     Autograd frees only saved tensors, so a loss that is kept for logging would keep the attribute.
     """
-    return getattr(ctx, name) if private.retains_graph() else ctx.__dict__.pop(name)
+    value = getattr(ctx, name)
+    if not private.retains_graph():
+        ctx.__dict__.pop(name, None)  # compiled autograd passes a proxy, which has no attributes
+    return value
 
 
 def outside_inference_mode() -> contextlib.AbstractContextManager[None]:

@@ -5,10 +5,13 @@ from torch import Tensor
 
 from gcn_ext.core.protocols import EdgesLike
 from gcn_ext.kernels.sparse import cpu
+from gcn_ext.runtime import private
 from gcn_ext.runtime.memory import bytes_of
+from gcn_ext.runtime.mode import PLAIN_TENSORS
 
 try:
-    # The loop behind a COO matrix's `@`, from SciPy 1.15. Making that matrix takes far longer.
+    # The loop behind a COO matrix's `@`, from SciPy 1.15. It checks no shape and no index.
+    # Making the matrix that `@` needs would take several times as long as a tiny product.
     from scipy.sparse._sparsetools import coo_matmat_dense
 except ImportError:
     coo_matmat_dense = None
@@ -34,7 +37,7 @@ class NumpyMatrix:
             rows, columns = (src, dst) if transposed else (dst, src)
             wanted, height = self.sizes[::-1] if transposed else self.sizes
             is_tiny = count < _UNSORTED_ENTRIES and count * width < _UNSORTED_WORK
-            if is_tiny and coo_matmat_dense and nodes == wanted and x.is_cpu:  # it checks neither
+            if is_tiny and coo_matmat_dense and nodes == wanted and _is_plain_memory(x):
                 out = x.new_zeros(height, width)
                 given = np.frombuffer(bytes_of(x), values.dtype)
                 sums = np.frombuffer(bytes_of(out), values.dtype)
@@ -46,3 +49,11 @@ class NumpyMatrix:
                     self.entries = None
         x = (x.detach() if x.requires_grad else x).contiguous()
         return cpu.BACKEND.multiply(x, self.sorted[transposed])
+
+
+def _is_plain_memory(x: Tensor) -> bool:
+    """Whether torch need not see the product. A backward pass may be traced by itself."""
+    is_watched = (
+        private.count_dispatch_modes() or private.is_jit_tracing() or private.compiler_hook()
+    )
+    return type(x) in PLAIN_TENSORS and x.is_cpu and not is_watched

@@ -114,19 +114,19 @@ def after_propagate(layer: AnyLayer, call: Call, out: object) -> object:
     for name in [name for name, value in vars(layer).items() if type(value) is Features]:
         layer.__dict__[name] = layer.__dict__[name].original
     gathers = [gather for part in swapped if type(part) is Features for gather in part.end()]
-    held = _held_by_propagate(call)
+    passing = _references_in_propagate(call)
     for gather in gathers:
-        gather.end(held)
+        gather.end(passing)
     reasons = [gather.reason for gather in gathers if gather.reason]
     is_fused = any(gather.is_fused and not gather.reason for gather in gathers)
     _note(layer, None if is_fused else reasons[0] if reasons else _UNKNOWN)
     return out
 
 
-def _held_by_propagate(call: Call) -> Counter[int]:
+def _references_in_propagate(call: Call) -> Counter[int]:
     """By id, how often each object is in a dict or tuple that dies when `propagate` returns.
 
-    It calls its hooks before that, while it still holds the arguments of `message`.
+    Its frame is the one above the hook's, and still has the arguments of `message`.
     """
     variables = inspect.currentframe().f_back.f_back.f_locals.values()  # type: ignore[union-attr]
     given = set(map(id, call[2].values()))

@@ -65,11 +65,11 @@ class Gather:
                         stand_in._messages, stand_in._real = None, real.detach()
                     values[place] = stand_in
 
-    def end(self, held: Counter[int]) -> None:
-        """Make the stand-ins real if any has more references than the call itself has `held`."""
+    def end(self, passing: Counter[int]) -> None:
+        """Make the stand-ins real if any has more references than the `passing` ones, by its id."""
         # A new object, which nobody has kept, shows how many references the counting itself takes.
         found = [object(), *[ref() for _, ref in self._members]]
-        own, *counts = [sys.getrefcount(s) - held[id(s)] for s in found if s is not None]
+        own, *counts = [sys.getrefcount(s) - passing[id(s)] for s in found if s is not None]
         if any(count > own for count in counts):
             self.make_real(KEPT)
 

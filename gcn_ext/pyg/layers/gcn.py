@@ -32,7 +32,7 @@ class GCNConv(PyGLayer, builtin.GCNConv):
     Args:
         in_channels: Features per input node, or -1 to take that from the first call.
         out_channels: Features per output node.
-        improved: Give added self-loops a weight of 2, also where PyG forgets to: without weights.
+        improved: Give added self-loops a weight of 2, even on an unweighted graph, unlike PyG.
         cached: Changes no result: every layer caches, and none goes stale.
         add_self_loops: Whether to add self-loops. By default, the same as `normalize`.
         normalize: Whether to divide by the square roots of the degrees.
