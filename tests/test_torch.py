@@ -228,7 +228,8 @@ class TestPyG:
             edges.data[0, :9] = 4
 
     def test_compile_keeps_the_fused_kernel_but_not_under_a_transform(self):
-        layer, graph, x = LAYERS["gcn"](Adapter("pyg")).float(), random_graph(), torch.randn(12, 3)
+        layer, graph = LAYERS["gcn"](Adapter("pyg")).float(), random_graph(300, 1500)
+        x = torch.randn(300, 3)
         compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
         compiled(x, graph.edge_index)
         with torch.autograd.profiler.profile() as profile:
