@@ -35,7 +35,7 @@ class Edges(ABC):
     checked: bool
     on_host: bool  # whether their values can be read without waiting for a GPU
     memo: Memo  # what has been worked out from these edges alone, such as their sorted order
-    is_list = False  # whether sparse kernels can take them, as an `EdgeList`
+    is_list = False  # true in `EdgeList` and its subclasses alone, which sparse kernels take
     zeros_are_edges = True  # whether an edge of weight 0 counts as an edge
     in_numpy: NumpyEdges | None = None  # the same edges, if they are so few that NumPy is faster
 
@@ -94,7 +94,7 @@ class Edges(ABC):
 
     @abstractmethod
     def listed(self, values: Values, mode: Mode) -> tuple["EdgeList", Values]:
-        """It as a list of edges and their values."""
+        """It as a list of edges and their values. Values that are [E] must keep their order."""
 
     def stored(self, weight: Tensor | None) -> tuple[tuple[Tensor, ...], Tensor | None]:
         """The ids and the weights that a pickle holds. Only a dense matrix has no ids."""

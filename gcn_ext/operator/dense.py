@@ -19,7 +19,7 @@ def multiply_matrix(x: Tensor, matrix: Matrix, transposed: bool, backend: Backen
     found = matrix.derived(_dense_or_blocks)
     if isinstance(found, Tensor):
         return dense_product(x, found, transposed)
-    if (values := matrix.factors.values).ndim == 2:
+    if (values := matrix.factors.values) is None or values.ndim < 3:  # one matrix for all samples
         return batched.multiply(x, found, transposed, backend)
     x = x.expand(torch.broadcast_shapes(x.shape, (len(values), 1, 1)))
     out = batched.multiply(x.flatten(-3, -2), found, transposed, backend)

@@ -77,7 +77,7 @@ def choose_route(M: "BoundOperator", x: Tensor) -> Route:
     if not edges.checked or (mode.captured and not _is_loaded(M, x)):
         return plain
     if not edges.is_list:
-        is_full = edges.size == edges.num_src * edges.num_dst
+        is_full = edges.size == edges.num_src**2 == edges.num_dst**2
         return dense_matrix if is_full and matrix.reused and mode.kernel != "per_edge" else plain
     if mode.kernel == "per_edge" or (mode.gpu and _is_small_for_gpu(M, x)):
         return plain_prepared if matrix.reused and mode.caches else plain
