@@ -23,7 +23,7 @@ import gcn_ext
 from gcn_ext import Graph, reference
 from gcn_ext.core import eigen
 from gcn_ext.graph import cache
-from gcn_ext.operator import assemble, small
+from gcn_ext.operator import assemble, small_operator
 
 NAMES = [name for name in INSTALLED if INSTALLED[name]]
 WRITES = {
@@ -205,7 +205,7 @@ def spy(name, module=assemble):
 @contextlib.contextmanager
 def preparations():
     """A spy on the normalising of a graph, by the general way or the shortcut for small ones."""
-    with spy("normalise") as found, mock.patch.object(small, "normalise", found):
+    with spy("normalise") as found, mock.patch.object(small_operator, "normalise", found):
         yield found
 
 
@@ -426,16 +426,20 @@ def test_one_unweighted_matrix_takes_under_32_bytes_per_edge(adapter, kind, loop
     assert 8 < used["kept"] / (10 * n) < 32
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("variant", ["sum", "sym"])
-def test_a_graph_takes_under_90_bytes_per_edge_whatever_weights_it_meets(adapter, variant, dtype):
-    adapter, (n, edges, weight) = adapter._replace(device="cpu"), random_graph(5000, 50_000)
+@pytest.mark.parametrize(  # the first takes the shortcut for small graphs
+    ("n", "dtype"), [(2000, torch.float32), (5000, torch.float32), (5000, torch.float64)]
+)
+def test_a_graph_takes_under_90_bytes_per_edge_whatever_weights_it_meets(
+    adapter, variant, dtype, n
+):
+    adapter, (_, edges, weight) = adapter._replace(device="cpu"), random_graph(n, 10 * n)
     layer, graph = adapter.gcn(2, 2, torch.float32, variant=variant), adapter.graph(edges, n)
     x, weights = torch.randn(n, 2, requires_grad=True), [weight.to(dtype) + i for i in range(8)]
     with allocations() as used:
         for weight in None, weights.pop().requires_grad_(), *weights:
             torch.autograd.grad(adapter.call(layer, x, graph, weight).sum(), x)
-    assert 8 < used["kept"] / 50_000 < 90
+    assert 8 < used["kept"] / (10 * n) < 90
 
 
 @pytest.mark.dgl
@@ -607,8 +611,8 @@ def test_loader_workers_inherit_a_warm_cache(adapter):
         "operator.assemble.assemble",
         "graph.cache._store",
         "operator.product._load",
-        "operator.small.normalise",
-        "operator.small.NumpyMatrix",
+        "operator.small_operator.normalise",
+        "operator.small_operator.NumpyMatrix",
     ],
 )
 @pytest.mark.parametrize("nth", [1, 2])

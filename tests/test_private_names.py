@@ -48,6 +48,7 @@ IN_MODULES = [
     *(f"torch.nn.modules.module:_global_{when}_hooks" for when in WHEN),
     "scipy.sparse._sparsetools:coo_tocsr",
     "scipy.sparse._sparsetools:coo_matmat_dense",
+    "scipy.sparse._sparsetools:coo_matvec",
     *["dgl.heterograph_index:create_unitgraph_from_coo"] * INSTALLED["dgl"],
 ]
 # Ours go on without these.

@@ -30,6 +30,10 @@ KINDS = {
     "Chebyshev K=3": Kind(
         lambda m, a, b: m.ChebConv(a, b, 3), lambda m, a, b: m.ChebConv(a, b, 3), products=2
     ),
+    "unnormalised GCN": Kind(
+        lambda m, a, b: m.GCNConv(a, b, normalize=False),
+        lambda m, a, b: m.GraphConv(a, b, norm="none"),
+    ),
     **relatives.KINDS,
 }
 # These keep their class, and get fused messages where the rule in `pyg/fusion/costs.py` says so.
@@ -164,7 +168,7 @@ def relations(setting, count=104, nodes=2000, edges=500, width=16):
 
 def _draw(draw):
     """Half of the draws are of the GCN and Chebyshev layers."""
-    name = draw.choice(list(KINDS)[:2] if draw.random() < 0.5 else list(relatives.KINDS))
+    name = draw.choice(list(KINDS)[:3] if draw.random() < 0.5 else list(relatives.KINDS))
     framework = draw.choice(["PyG", "DGL"] if KINDS[name].dgl else ["PyG"])
     label, nodes = f"{framework} {name}", int(10 ** draw.uniform(0.5, 6))
     case = Case(

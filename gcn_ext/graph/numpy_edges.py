@@ -29,7 +29,7 @@ def read_edges(
     """A copy of one [2, E] tensor or its two rows. It is None if some id may be out of range."""
     if (unsigned := _UNSIGNED.get(ids[0].dtype)) is None:
         return None
-    both = np.frombuffer(b"".join(map(bytes_of, ids)), unsigned)
+    both = np.frombuffer(b"".join(map(bytes_of, ids)) if ids[1:] else bytes_of(ids[0]), unsigned)
     # Read without a sign, a negative id is too large as well. `argmax` is quicker than `max`.
     largest, count = both.item(both.argmax()), len(both) // 2
     if not largest < max(sizes) <= MAX_SIZE - count:

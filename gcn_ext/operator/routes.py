@@ -12,10 +12,10 @@ from torch import Tensor
 
 from gcn_ext.core.scatter import axis, column
 from gcn_ext.graph.edge_list import EdgeList
-from gcn_ext.graph.numpy_edges import NUMPY_BELOW, NUMPY_TYPES
+from gcn_ext.graph.numpy_edges import NUMPY_TYPES
 from gcn_ext.graph.weights import is_constant
 from gcn_ext.kernels.buffers import is_large
-from gcn_ext.kernels.sparse import cpu, csr
+from gcn_ext.kernels.sparse import cpu, csr, numpy_matrix
 from gcn_ext.kernels.sparse.backend import Backend
 from gcn_ext.operator import batched, custom_ops, dense, product
 from gcn_ext.operator.matrix import Matrix
@@ -30,28 +30,42 @@ Route = Callable[["BoundOperator", Tensor], Tensor]
 
 SHORTCUT_BELOW = 2**15  # edges
 TINY_BELOW = 2**15  # edges times features
+_SORTS_FROM = 7  # features
+_SORTS_LEARNABLE_FROM = 2**18  # edges times features
 _DENSE_FROM = 4096  # edges
 _PIECE = 2**24  # numbers in the messages that are made at once
 
 
-def takes_shortcut(edges: int, sizes: tuple[int, int], weight: object, x: Tensor) -> bool:
+def skips_sort(edges: int, width: int, weight: object) -> bool:
+    """Whether passing messages of that `width` once takes less time than sorting a new graph.
+
+    It does not ask whether the graph is new, so that equal calls give equal bits.
+    """
+    is_learnable = isinstance(weight, Tensor) and not is_constant(weight)
+    is_brief = width < _SORTS_FROM or (is_learnable and edges * width < _SORTS_LEARNABLE_FROM)
+    return is_brief and numpy_matrix.HAS_UNSORTED
+
+
+def takes_shortcut(
+    edges: int, sizes: tuple[int, int], weight: object, x: Tensor, unsorted: bool
+) -> bool:
     """Whether `small.py` serves a call in the usual mode, and `choose_route` is never asked.
 
-    It runs `fused` on the CPU's backend. It is chosen first, as it spares making a `Graph`.
+    It is chosen first, as it spares making a `Graph`. If the call `skips_sort`, it is `unsorted`,
+    and may have any number of edges and learnable weights.
     """
-    if not 0 < edges < SHORTCUT_BELOW or type(x) is not Tensor or x.layout is not torch.strided:
+    if not edges or type(x) is not Tensor or x.layout is not torch.strided:
         return False
-    # The general way keeps several sets of weights for a graph, and has a dense product.
-    if edges >= NUMPY_BELOW and (weight is not None or _is_nearly_complete(edges, *sizes)):
+    if not unsorted and (edges >= SHORTCUT_BELOW or _is_nearly_complete(edges, *sizes)):
         return False
     # The shortcut takes batch dimensions edge by edge, which is quick only for few messages.
-    if is_large(x) or (x.ndim != 2 and not _has_few_messages(edges, x)):
+    if is_large(x) or (x.ndim != 2 and not has_few_messages(edges, x)):
         return False
     if x.dtype not in NUMPY_TYPES or private.is_any_autocast_on():
         return False
     return weight is None or (
         isinstance(weight, Tensor)
-        and is_constant(weight)
+        and (type(weight) in PLAIN_TENSORS if unsorted else is_constant(weight))
         and weight.is_cpu
         and (weight.shape, weight.dtype, weight.layout) == ((edges,), x.dtype, torch.strided)
     )
@@ -113,13 +127,13 @@ def _is_nearly_complete(edges: int, num_src: int, num_dst: int) -> bool:
     return edges >= _DENSE_FROM and 2 * edges > num_src * num_dst
 
 
-def _has_few_messages(edges: int, x: Tensor) -> bool:
+def has_few_messages(edges: int, x: Tensor) -> bool:
     """Whether they cost a CPU less than the call of a custom operator or autograd function."""
     return edges * x.numel() < TINY_BELOW * x.shape[-2]
 
 
 def _is_tiny(M: "BoundOperator", x: Tensor) -> bool:
-    is_tiny = _has_few_messages(M.graph.edges.size, x)
+    is_tiny = has_few_messages(M.graph.edges.size, x)
     return not M.mode.gpu and (sizes_satisfy(is_tiny) if M.mode.compiled else is_tiny)
 
 

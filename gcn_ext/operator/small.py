@@ -1,35 +1,25 @@
-"""A shortcut for the usual call on a small graph, whose time would otherwise go into Python.
+"""A shortcut for the usual call on a small graph, or on narrow features.
 
-It has the same normalisation, filters, cache and kernel as any call, but makes no `Graph`, `Matrix`
-or `BoundOperator`. `routes.takes_shortcut` says which calls are usual. Bad ids and weights are
-declined too, so that all errors come from the general way.
+Its time would otherwise go into Python, or into a sort. It has the same normalisation, filters and
+cache as any call, but makes no `Graph`, `Matrix` or `BoundOperator`. `routes.takes_shortcut` says
+which calls are usual. Bad ids and weights are declined too, so that all errors come from the
+general way.
 """
 
 import torch
 from torch import Tensor
 
 from gcn_ext.core.conventions import Convention
-from gcn_ext.core.normalise import normalise
-from gcn_ext.core.protocols import Bias, Kind, Scalar, Term, Weight
-from gcn_ext.core.spectrum import rescale
-from gcn_ext.core.weights import columns_spared
+from gcn_ext.core.protocols import Kind
 from gcn_ext.graph import cache
-from gcn_ext.graph.edge_list import EdgeList
-from gcn_ext.graph.numpy_edges import (
-    Array,
-    Entries,
-    NumpyEdges,
-    read_edges,
-)
-from gcn_ext.graph.weights import read_usual_weight
-from gcn_ext.kernels.dense.sums import add_terms
-from gcn_ext.kernels.sparse.numpy_matrix import NumpyMatrix
+from gcn_ext.graph.numpy_edges import Array, NumpyEdges, read_edges
+from gcn_ext.graph.weights import is_constant, read_usual_weight
 from gcn_ext.operator import routes
 from gcn_ext.operator.assemble import MOST_MATRICES
-from gcn_ext.operator.bound import linear
-from gcn_ext.operator.lambda_max import refuse_tiny
-from gcn_ext.runtime.autograd import Context, Gradients, is_batched, outside_inference_mode, release
+from gcn_ext.operator.small_operator import LearnableOperator, SmallOperator
 from gcn_ext.runtime.mode import USUAL
+
+_MOST_WEIGHTS = 2  # sets for one graph, as each takes up to 24 bytes per edge
 
 
 def read_graph(
@@ -39,27 +29,26 @@ def read_graph(
     kind: Kind,
     weight: Tensor | None,
     x: Tensor,
+    message_width: int | None = None,
 ) -> "SmallGraph | None":
     """The graph of `ids`, which are one [2, E] tensor or its two rows, if this call is usual.
 
-    The caller has found that its mode is `USUAL`.
+    The caller has found that its mode is `USUAL`. It gives a `message_width` if its built-in does
+    so little that a sort could make it the faster one.
     """
-    last, dtype = ids[-1], x.dtype
-    if not (last.is_cpu and routes.takes_shortcut((shape := last.shape)[-1], sizes, weight, x)):
+    shape, dtype = (last := ids[-1]).shape, x.dtype
+    unsorted = message_width is not None and routes.skips_sort(shape[-1], message_width, weight)
+    if not (last.is_cpu and routes.takes_shortcut(shape[-1], sizes, weight, x, unsorted)):
         return None
-    tensors = ids if weight is None else (weight, *ids)
 
     def make() -> SmallGraph | None:
-        if (edges := read_edges(ids, reverse, sizes, kind)) is None:
-            return None
-        if weight is None:
-            return SmallGraph(edges, None, dtype)
-        values = read_usual_weight(weight)
-        return None if values is None else SmallGraph(edges, values.copy(), dtype)
+        edges = read_edges(ids, reverse, sizes, kind)
+        return None if edges is None else SmallGraph(edges, None, dtype, reused=not unsorted)
 
-    # The key holds no address of the weights, so a graph keeps only its latest.
-    key = last.data_ptr(), shape, last.dtype, reverse, sizes, kind, dtype, weight is None
-    return cache.get(key, tensors, (last,), make, USUAL)
+    key = last.data_ptr(), shape, last.dtype, reverse, sizes, kind, dtype
+    # Without a sort, there is too little to keep to be worth a hash.
+    graph = make() if unsorted else cache.get(key, ids, (last,), make, USUAL)
+    return graph if graph is None or weight is None else graph.with_weight(weight)
 
 
 class SmallGraph:
@@ -67,87 +56,34 @@ class SmallGraph:
 
     origin, signed = "edge_index", False
 
-    def __init__(self, edges: NumpyEdges, weight: Array | None, dtype: torch.dtype) -> None:
-        self.edges, self.weight, self.dtype = edges, weight, dtype
+    def __init__(
+        self, edges: NumpyEdges, weight: Array | Tensor | None, dtype: torch.dtype, reused: bool
+    ) -> None:
+        self.edges, self.weight, self.dtype, self.reused = edges, weight, dtype, reused
         self.operators: dict[tuple[Convention, float | None], SmallOperator] = {}
+        self.weighted: dict[bytes | None, SmallGraph] = {}  # by the hash of their weights
 
-    def operator(self, rule: Convention, lambda_max: float | None = None) -> "SmallOperator":
+    def with_weight(self, weight: Tensor) -> "SmallGraph | None":
+        """These edges with a copy of `weight`, unless it is learnable. None if it is unusual."""
+        key = cache.digest(weight) if self.reused else None
+        if (found := self.weighted.get(key)) is None:
+            if (values := read_usual_weight(weight)) is None:
+                return None
+            if len(self.weighted) >= _MOST_WEIGHTS:
+                self.weighted.pop(list(self.weighted)[0], None)  # noqa: RUF015 (for threads)
+                self.operators.clear()
+            own = values.copy() if is_constant(weight) else weight
+            found = self.weighted[key] = SmallGraph(self.edges, own, self.dtype, self.reused)
+        return found
+
+    def operator(self, rule: Convention, lambda_max: float | None = None) -> SmallOperator:
         """M, or with a λ, the scaled Laplacian."""
+        if not self.reused:
+            kind = LearnableOperator if isinstance(self.weight, Tensor) else SmallOperator
+            return kind(self, rule, lambda_max)
         if (found := self.operators.get((rule, lambda_max))) is None:
             if len(self.operators) >= MOST_MATRICES:
                 self.operators.clear()
             found = self.operators[rule, lambda_max] = SmallOperator(self, rule, lambda_max)
             cache.note_growth(self.edges.num_src + self.edges.size)
         return found
-
-
-class SmallOperator:
-    """The part of `core.protocols.OperatorLike` that `filters.gcn` and `filters.series` use."""
-
-    commutes, traced, per_feature = True, False, False
-    listed: tuple[EdgeList, Tensor] | None = None  # the entries in torch, if they were needed
-
-    def __init__(self, graph: SmallGraph, rule: Convention, lambda_max: float | None) -> None:
-        self.edges, self.weight, self.dtype = graph.edges, graph.weight, graph.dtype
-        self.rule, self.lambda_max = rule, lambda_max
-        self.matrix = NumpyMatrix(self._find_entries(), self.edges)
-
-    def _find_entries(self) -> Entries:
-        edges, dtype = self.edges, self.dtype
-        factors = normalise(edges, self.weight, self.rule, dtype)
-        if self.lambda_max is not None:
-            factors = rescale(factors, refuse_tiny(self.lambda_max, dtype))
-        return edges.entries(factors, dtype)
-
-    def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
-        if x.requires_grad and torch.is_grad_enabled():
-            return _SmallProduct.apply(x, (self, transposed))
-        return self.matrix.multiply(x, transposed)
-
-    def per_edge(self, x: Tensor, transposed: bool) -> Tensor:
-        if self.listed is None:
-            with outside_inference_mode():
-                src, dst, values = map(
-                    torch.from_numpy, self.matrix.entries or self._find_entries()
-                )
-                sizes = self.edges.num_src, self.edges.num_dst
-                self.listed = EdgeList(src.long(), dst.long(), sizes, self.edges.kind), values
-        return self.listed[0].multiply(self.listed[1], x, transposed)
-
-    def step(self, x: Tensor, a: Scalar = 1.0, *terms: Term) -> Tensor:
-        # `x` may have batch dimensions, or come from an unusual weight or a module in its place.
-        is_usual = type(x) is Tensor and x.ndim == 2 and x.dtype is self.dtype
-        out = self.multiply(x) if is_usual else self.per_edge(x.to_dense().to(self.dtype), False)
-        return add_terms(out, a, terms, True) if terms or a != 1 else out
-
-    def weight_first(
-        self, x: Tensor, weight: Weight, builtin: bool = False, terms: int = 1, steps: float = 1
-    ) -> bool:
-        if not isinstance(weight, Tensor):
-            return builtin
-        return columns_spared(weight, terms, steps, self.edges) > 0
-
-    def linear(self, x: Tensor, weight: Weight, bias: Bias = None) -> Tensor:
-        return linear(x, weight, bias, USUAL)
-
-    linear_of_sums = linear
-
-    def linear_of_step(self, x: Tensor, weight: Weight, bias: Bias) -> Tensor:
-        return linear(self.step(x), weight, bias, USUAL)
-
-    def add(self, out: Tensor, a: Scalar, *terms: Term) -> Tensor:
-        return add_terms(out, a, terms, True)
-
-
-class _SmallProduct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Context, x: Tensor, call: tuple[SmallOperator, bool]) -> Tensor:
-        ctx.call = call
-        return call[0].matrix.multiply(x, call[1])
-
-    @staticmethod
-    def backward(ctx: Context, grad: Tensor) -> Gradients:
-        ctx.saved_tensors  # noqa: B018 (it raises torch's own error on a second backward pass)
-        M, transposed = release(ctx, "call")
-        multiply = M.per_edge if is_batched(grad) else M.multiply  # no kernel can run under vmap
-        return multiply(grad, not transposed), None

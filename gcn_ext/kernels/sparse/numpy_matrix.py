@@ -10,12 +10,13 @@ from gcn_ext.runtime.memory import bytes_of
 from gcn_ext.runtime.mode import PLAIN_TENSORS
 
 try:
-    # The loop behind a COO matrix's `@`, from SciPy 1.15. It checks no shape and no index.
+    # The loops behind a COO matrix's `@`, from SciPy 1.15. They check no shape and no index.
     # Making the matrix that `@` needs would take several times as long as a tiny product.
-    from scipy.sparse._sparsetools import coo_matmat_dense
+    from scipy.sparse._sparsetools import coo_matmat_dense, coo_matvec
 except ImportError:
-    coo_matmat_dense = None
+    coo_matmat_dense = coo_matvec = None
 
+HAS_UNSORTED = coo_matvec is not None
 # With fewer entries, and fewer multiplications, a product does not repay sorting by row.
 _UNSORTED_ENTRIES, _UNSORTED_WORK = 2**10, 2**15
 
@@ -23,9 +24,13 @@ Entries = tuple[cpu.Ids, cpu.Ids, cpu.Array]  # sources, destinations and values
 
 
 class NumpyMatrix:
-    """The matrix with these `entries`, whose ids are within the sizes of `edges`."""
+    """The matrix with these `entries`, whose ids are within the sizes of `edges`.
 
-    def __init__(self, entries: Entries, edges: EdgesLike) -> None:
+    One that is not `reused` is multiplied unsorted at any size.
+    """
+
+    def __init__(self, entries: Entries, edges: EdgesLike, reused: bool = True) -> None:
+        self.reused = reused
         self.entries: Entries | None = entries  # until no product needs them
         self.count, self.sizes = len(entries[0]), (edges.num_src, edges.num_dst)
         self.sorted: list[cpu.Loaded | None] = [None, None]  # the matrix, and its transpose
@@ -37,11 +42,15 @@ class NumpyMatrix:
             rows, columns = (src, dst) if transposed else (dst, src)
             wanted, height = self.sizes[::-1] if transposed else self.sizes
             is_tiny = count < _UNSORTED_ENTRIES and count * width < _UNSORTED_WORK
-            if is_tiny and coo_matmat_dense and nodes == wanted and _is_plain_memory(x):
+            sorts = (self.reused and not is_tiny) or not HAS_UNSORTED
+            if not sorts and nodes == wanted and _is_plain_memory(x):
                 out = x.new_zeros(height, width)
                 given = np.frombuffer(bytes_of(x), values.dtype)
                 sums = np.frombuffer(bytes_of(out), values.dtype)
-                coo_matmat_dense(count, width, rows, columns, values, given, sums)
+                if width == 1:  # the loop for a vector is twice as fast
+                    coo_matvec(count, rows, columns, values, given, sums)
+                else:
+                    coo_matmat_dense(count, width, rows, columns, values, given, sums)
                 return out
             if self.sorted[transposed] is None:
                 self.sorted[transposed] = cpu.load_arrays(rows, columns, values, height)

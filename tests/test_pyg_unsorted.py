@@ -1,0 +1,144 @@
+"""Layers that add no loops leave a graph unsorted if their messages are narrow or few."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+import torch_geometric.nn as pyg
+from adapters import close, same_function
+from strategies import random_graph
+from test_cache import allocations
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.checkpoint import checkpoint
+
+import gcn_ext
+from gcn_ext.graph import cache
+from gcn_ext.kernels.sparse import cpu, numpy_matrix
+
+pytestmark = pytest.mark.skipif(not numpy_matrix.HAS_UNSORTED, reason="it needs SciPy 1.15")
+
+LAYERS = {
+    "LGConv": lambda a, b: pyg.LGConv(),
+    "LGConv reversed": lambda a, b: pyg.LGConv(flow="target_to_source"),
+    "unnormalised": lambda a, b: pyg.GCNConv(a, b, normalize=False),
+    "no loops": lambda a, b: pyg.GCNConv(a, b, add_self_loops=False),
+}
+each_layer = pytest.mark.parametrize("kind", LAYERS)
+
+
+def both(kind, a, b):
+    """Ours and the built-in, which share their parameters."""
+    theirs = LAYERS[kind](a, b).double()
+    ours = copy.deepcopy(theirs, {id(p): p for p in theirs.parameters()})
+    return gcn_ext.convert(ours), theirs
+
+
+def inputs(edges, width, weights="learnable"):
+    """The last node has no edges."""
+    n, ids, weight = random_graph(edges // 4, edges)
+    x = torch.randn(width, n + 1).double().T.requires_grad_()  # which is not contiguous
+    ids[0, :n] = torch.randperm(n)
+    return x, ids, weights and weight.requires_grad_(weights == "learnable")
+
+
+def never_sorts():
+    return mock.patch.object(cpu, "_by_row", side_effect=AssertionError)
+
+
+@each_layer
+@pytest.mark.parametrize("weights", [None, "constant", "learnable"])
+@pytest.mark.parametrize("edges", [40, 2000, 40_000])
+@pytest.mark.parametrize("widths", [(1, 1), (2, 5), (6, 3)], ids=str)
+def test_narrow_messages_are_neither_sorted_nor_hashed(kind, weights, edges, widths):
+    (ours, theirs), (x, ids, weight) = both(kind, *widths), inputs(edges, widths[0], weights)
+    with never_sorts(), mock.patch.object(cache, "digest", side_effect=AssertionError):
+        out = ours(x, ids, weight)
+        same_function(out, theirs(x, ids, weight), [x, weight, *ours.parameters()])
+        assert torch.equal(ours(x, ids, weight), out)
+
+
+@pytest.mark.parametrize(
+    ("layer", "width", "weights"),
+    [
+        (lambda: pyg.GCNConv(2, 2), 2, None),
+        (lambda: pyg.GCNConv(2, 2, normalize=False, cached=True), 2, None),
+        (lambda: pyg.GCNConv(16, 2, add_self_loops=False), 16, None),
+        (lambda: pyg.APPNP(3, 0.1, normalize=False), 2, None),
+        (pyg.LGConv, 7, "constant"),
+        (pyg.LGConv, 7, "learnable"),
+    ],
+)
+def test_other_calls_sort_a_graph_once(layer, width, weights):
+    layer, given = gcn_ext.convert(layer().double()), inputs(40_000, width, weights)
+    with mock.patch.object(cpu, "_by_row", wraps=cpu._by_row) as sort:
+        for _ in range(2):
+            layer(*given).sum().backward()
+    assert sort.call_count == 2  # the matrix and its transpose
+
+
+@each_layer
+@pytest.mark.parametrize("edges", [40, 2000])
+def test_learnable_weights_to_second_order(kind, edges):
+    (x, ids, weight), found = inputs(edges, 16), []
+    for layer in both(kind, 16, 16):
+        with never_sorts():
+            out = layer(x, ids, weight).sin().sum()
+            slopes = torch.autograd.grad(out, (x, weight), create_graph=True)
+            found.append(torch.autograd.grad(sum(s.square().sum() for s in slopes), (x, weight)))
+    for pair in zip(*found):
+        close(*pair)
+
+
+@pytest.mark.parametrize("kind", ["LGConv", "unnormalised"])
+@pytest.mark.parametrize("how", ["vmap", "make_fx", "checkpoint"])
+def test_learnable_weights_in_other_backward_passes(kind, how):
+    (ours, theirs), (x, ids, weight) = both(kind, 2, 2), inputs(2000, 2)
+    grads = torch.randn(2, len(x), 2).double()
+    call = (lambda *a: checkpoint(ours, *a, use_reentrant=False)) if how == "checkpoint" else ours
+    out = call(x, ids, weight)
+
+    def backward(grad):
+        return torch.autograd.grad(out, (x, weight), grad, is_grads_batched=how == "vmap")
+
+    if how == "vmap":
+        found = [grad[1] for grad in backward(grads)]
+    else:
+        with torch.no_grad():
+            found = (make_fx(backward)(grads[0]) if how == "make_fx" else backward)(grads[1])
+    for pair in zip(found, torch.autograd.grad(theirs(x, ids, weight), (x, weight), grads[1])):
+        close(*pair)
+
+
+@pytest.mark.parametrize("edges", [40, 2000])
+@pytest.mark.parametrize("weights", ["constant", "learnable"])
+def test_later_writes_change_no_gradient_or_raise(edges, weights):
+    (ours, theirs), (x, ids, weight) = both("unnormalised", 2, 2), inputs(edges, 2, weights)
+    out, wanted = ours(x, ids, weight), theirs(x, ids.clone(), weight.clone())
+    ids.fill_(10**9), weight.detach().zero_()
+    if weights == "constant":
+        same_function(out, wanted, [x])
+    else:
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            out.sum().backward()
+
+
+@pytest.mark.parametrize("weights", ["constant", "learnable"])
+def test_bad_ids_and_weights_are_named(weights):
+    (ours, _), (x, ids, weight) = both("unnormalised", 1, 1), inputs(40_000, 1, weights)
+    for bad in -1, len(x), 2**32:
+        with pytest.raises(IndexError, match=f"`edge_index` refers to node {bad}"):
+            ours(x, ids.index_fill(1, torch.tensor(777), bad), weight)
+    with pytest.raises(ValueError, match="`edge_weight`"):
+        ours(x, ids, weight.index_fill(0, torch.tensor(777), torch.nan))
+
+
+@pytest.mark.parametrize("weights", ["constant", "learnable"])
+def test_a_kept_loss_keeps_nothing_of_the_graph(weights):
+    (ours, _), (x, ids, weight) = both("LGConv", 2, 2), inputs(40_000, 2, weights)
+    with allocations() as used:
+        torch.autograd.grad(
+            loss := ours(x, ids, weight).sum(), [x, weight][: 1 + weight.requires_grad]
+        )
+    assert used["kept"] < 40_000
+    assert loss.isfinite()
