@@ -491,6 +491,14 @@ class TestSmallGraphs:
         assert not tally(step, adapter, layer, x, adapter.graph(edges, N), weight).waits
 
     @pytest.mark.pyg
+    @pytest.mark.parametrize("normalize", [False, True])
+    def test_cached_waits_only_to_spare_normalising_again(self, normalize):
+        adapter = Adapter("pyg")
+        (layer, x), edges = build(adapter, "GCNConv", cached=True, normalize=normalize), drawn()[0]
+        step(adapter, layer, x, edges)
+        assert len(tally(step, adapter, layer, x, edges).waits) == normalize
+
+    @pytest.mark.pyg
     def test_a_bad_id_is_our_error_if_a_wait_is_free_and_otherwise_torchs(self):
         x, edges = torch.randn(3, 2), torch.tensor([[0, 1], [1, -1]])
         with pytest.raises(IndexError, match="refers to node -1"):

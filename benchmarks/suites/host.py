@@ -28,6 +28,8 @@ def race(framework, kind, setting, graph_per_layer=False, learnable=False, **cha
         vars(layer).update(changes)
 
     def batches():
+        while changes.get("cached"):
+            yield [index]
         while True:
             count = LAYERS if graph_per_layer else 1
             yield [search.new_graph(framework, index, NODES) for _ in range(count)]
@@ -52,6 +54,7 @@ ROWS = [
     ("PyG", "GCN", "a fresh graph for each layer", {"graph_per_layer": True}),
     ("PyG", "GCN", "learnable weights", {"learnable": True}),
     ("PyG", "GCN", "normalize=False", {"normalize": False, "add_self_loops": False}),
+    ("PyG", "GCN", "cached=True on one graph", {"cached": True}),
     ("PyG", "Chebyshev K=3", "a fresh graph at each step", {}),
     ("PyG", "TAGConv K=3", "a fresh graph at each step", {}),
     ("DGL", "GCN", "a fresh graph at each step", {}),

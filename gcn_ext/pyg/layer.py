@@ -179,8 +179,9 @@ class PyGLayer(Layer, MessagePassing):
         return self.variant is None and bool(self._multi_hop or self._adds_loops())
 
     def _may_wait(self, weight: Tensor | None) -> bool:
-        """PyG itself waits to find self-loops. With `cached`, we must wait to check the cache."""
-        return bool(self._adds_loops() or getattr(self, "cached", False))
+        """PyG itself waits to find self-loops. With `cached`, a wait spares normalising again."""
+        keeps_degrees = getattr(self, "cached", False) and getattr(self, "normalize", True)
+        return bool(self._adds_loops() or keeps_degrees)
 
     def _is_small_for_gpu(self, given: object, x: Tensor, mode: Mode) -> bool:
         if not isinstance(given, Tensor) or given.layout != torch.strided:
