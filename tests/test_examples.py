@@ -35,7 +35,7 @@ def run(tmp_path, monkeypatch, capsys):
         return capsys.readouterr().out
 
     def run(script, *flags, data=None, launcher=None):
-        """With a `launcher`, even an empty one, the script gets a process of its own."""
+        """With a `launcher`, the script gets a process of its own."""
         environment = {k: v for k, v in os.environ.items() if k != "GCN_EXT_DATA"}
         environment |= {"GCN_EXT_DATA": str(data.resolve())} if data else {}
         if launcher is None:
@@ -144,7 +144,7 @@ def test_the_benchmark_runs_and_its_contenders_agree(run, data, tmp_path):
 
 
 def test_the_first_command_needs_no_data_and_learns_a_generated_graph(run):
-    output = run("examples/node_classification.py", "--epochs", 60, launcher=())
+    output = run("examples/node_classification.py", "--epochs", 60)
     karate, generated = output.split("generated (20,000 nodes")
     assert figures(karate, "sym")
     assert figures(generated, "sym")[0] == pytest.approx(figures(generated, "built-in")[0], abs=1)
