@@ -469,6 +469,12 @@ def test_two_sets_of_weights_in_turn_are_each_prepared_once(adapter):
     assert assemble.call_count == 2
 
 
+def test_a_surplus_that_threads_have_left_goes_at_once():
+    assert cache.keep_newest(kept := dict.fromkeys("abcde"), 2)
+    assert list(kept) == ["d", "e"]
+    assert not cache.keep_newest(kept, 2)
+
+
 def test_a_batch_does_not_push_out_the_weights_of_its_graph():
     n, edges, weight = random_graph(5000, 100_000)
     batch, weight = torch.zeros(n, dtype=torch.long), weight.float()

@@ -1,6 +1,7 @@
 """Layers that add no loops leave a graph unsorted if their messages are narrow or few."""
 
 import copy
+import itertools
 from unittest import mock
 
 import pytest
@@ -13,7 +14,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import gcn_ext
-from gcn_ext.graph import cache
 from gcn_ext.kernels.sparse import cpu, numpy_matrix
 
 pytestmark = pytest.mark.skipif(not numpy_matrix.HAS_UNSORTED, reason="it needs SciPy 1.15")
@@ -47,12 +47,18 @@ def never_sorts():
 
 
 @each_layer
-@pytest.mark.parametrize("weights", [None, "constant", "learnable"])
-@pytest.mark.parametrize("edges", [40, 2000, 40_000])
 @pytest.mark.parametrize("widths", [(1, 1), (2, 5), (6, 3)], ids=str)
-def test_narrow_messages_are_neither_sorted_nor_hashed(kind, weights, edges, widths):
+@pytest.mark.parametrize(
+    ("edges", "weights"),
+    [
+        *itertools.product([40, 2000], [None, "constant", "learnable"]),
+        (40_000, None),
+        (40_000, "constant"),
+    ],
+)
+def test_narrow_messages_are_not_sorted(kind, weights, edges, widths):
     (ours, theirs), (x, ids, weight) = both(kind, *widths), inputs(edges, widths[0], weights)
-    with never_sorts(), mock.patch.object(cache, "digest", side_effect=AssertionError):
+    with never_sorts():
         out = ours(x, ids, weight)
         same_function(out, theirs(x, ids, weight), [x, weight, *ours.parameters()])
         assert torch.equal(ours(x, ids, weight), out)
@@ -63,10 +69,10 @@ def test_narrow_messages_are_neither_sorted_nor_hashed(kind, weights, edges, wid
     [
         (lambda: pyg.GCNConv(2, 2), 2, None),
         (lambda: pyg.GCNConv(2, 2, normalize=False, cached=True), 2, None),
-        (lambda: pyg.GCNConv(16, 2, add_self_loops=False), 16, None),
+        (lambda: pyg.GCNConv(16, 2, normalize=False), 16, None),
         (lambda: pyg.APPNP(3, 0.1, normalize=False), 2, None),
         (pyg.LGConv, 7, "constant"),
-        (pyg.LGConv, 7, "learnable"),
+        (pyg.LGConv, 2, "learnable"),
     ],
 )
 def test_other_calls_sort_a_graph_once(layer, width, weights):
@@ -91,22 +97,24 @@ def test_learnable_weights_to_second_order(kind, edges):
 
 
 @pytest.mark.parametrize("kind", ["LGConv", "unnormalised"])
+@pytest.mark.parametrize("weights", ["constant", "learnable"])
 @pytest.mark.parametrize("how", ["vmap", "make_fx", "checkpoint"])
-def test_learnable_weights_in_other_backward_passes(kind, how):
-    (ours, theirs), (x, ids, weight) = both(kind, 2, 2), inputs(2000, 2)
+def test_other_backward_passes(kind, how, weights):
+    (ours, theirs), (x, ids, weight) = both(kind, 2, 2), inputs(2000, 2, weights)
+    sources = [t for t in (x, weight) if t.requires_grad]
     grads = torch.randn(2, len(x), 2).double()
     call = (lambda *a: checkpoint(ours, *a, use_reentrant=False)) if how == "checkpoint" else ours
     out = call(x, ids, weight)
 
     def backward(grad):
-        return torch.autograd.grad(out, (x, weight), grad, is_grads_batched=how == "vmap")
+        return torch.autograd.grad(out, sources, grad, is_grads_batched=how == "vmap")
 
     if how == "vmap":
         found = [grad[1] for grad in backward(grads)]
     else:
         with torch.no_grad():
             found = (make_fx(backward)(grads[0]) if how == "make_fx" else backward)(grads[1])
-    for pair in zip(found, torch.autograd.grad(theirs(x, ids, weight), (x, weight), grads[1])):
+    for pair in zip(found, torch.autograd.grad(theirs(x, ids, weight), sources, grads[1])):
         close(*pair)
 
 
@@ -133,12 +141,28 @@ def test_bad_ids_and_weights_are_named(weights):
         ours(x, ids, weight.index_fill(0, torch.tensor(777), torch.nan))
 
 
-@pytest.mark.parametrize("weights", ["constant", "learnable"])
-def test_a_kept_loss_keeps_nothing_of_the_graph(weights):
-    (ours, _), (x, ids, weight) = both("LGConv", 2, 2), inputs(40_000, 2, weights)
+@pytest.mark.parametrize("weights", [None, "constant"])
+def test_many_calls_in_one_step_share_one_copy_of_the_graph(weights):
+    (ours, _), (h, ids, weight) = both("LGConv", 2, 2), inputs(40_000, 2, weights)
     with allocations() as used:
-        torch.autograd.grad(
-            loss := ours(x, ids, weight).sum(), [x, weight][: 1 + weight.requires_grad]
-        )
-    assert used["kept"] < 40_000
-    assert loss.isfinite()
+        for _ in range(20):
+            h = ours(h, ids, weight)
+    assert used["kept"] - h.nbytes < 32 * 40_000
+
+
+@pytest.mark.parametrize("edges", [40, 2000])
+def test_a_residual_may_be_added_in_place_beside_learnable_weights(edges):
+    (x, ids, weight), found = inputs(edges, 4), []
+    for layer in both("LGConv", 4, 4):
+        found.append(h := x * 1)
+        h += layer(h, ids, weight)
+    same_function(*found, [x, weight])
+
+
+def test_a_subclass_may_compute_add_self_loops():
+    class Computed(gcn_ext.pyg.GCNConv):
+        add_self_loops = property(lambda self: True, lambda self, value: None)
+
+    layer, theirs, given = Computed(2, 2).double(), pyg.GCNConv(2, 2).double(), inputs(40, 2)
+    theirs.load_state_dict(layer.state_dict())
+    close(layer(*given), theirs(*given))

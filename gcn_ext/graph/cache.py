@@ -168,6 +168,14 @@ def trim(keys: list[Hashable], beside: object, limit: int) -> None:
         del keys[:1]
 
 
+def keep_newest(kept: dict[Any, Any], count: int) -> bool:
+    """Drop all but the `count` items that came last, and return whether there were more."""
+    older = list(kept)[:-count]  # a copy, as other threads may add and drop items too
+    for key in older:
+        kept.pop(key, None)
+    return bool(older)
+
+
 def clear_cache() -> None:
     """Free every prepared graph that no `Graph` holds. No result depends on this."""
     _entries.clear()

@@ -1,4 +1,4 @@
-"""The primitives of normalisation in NumPy, for small graphs with constant weights.
+"""The primitives of normalisation in NumPy, for constant weights on graphs that are mostly small.
 
 A call costs less in NumPy than in torch, and a loop over many edges costs more.
 """
@@ -16,7 +16,6 @@ from gcn_ext.graph.validation import MAX_SIZE
 from gcn_ext.runtime.memory import bytes_of
 
 Array = NDArray[Any]
-Entries = tuple[Array, Array, Array]  # a matrix's sources, destinations and values
 
 NUMPY_BELOW = 4096  # edges
 NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
@@ -89,8 +88,8 @@ class NumpyEdges:
     def fill_loops(self, weight: Values, fill: float) -> None:
         return None
 
-    def entries(self, factors: Factors, dtype: torch.dtype) -> Entries:
-        """Those of the matrix with `factors` on these edges. Its diagonal replaces the loops."""
+    def entries(self, factors: Factors, dtype: torch.dtype) -> tuple[Array, Array, Array]:
+        """Sources, destinations and values of the matrix. Its diagonal replaces the loops."""
         src, dst, diagonal = self.src, self.dst, factors.diagonal
         values = edge_values(self, factors, dtype)
         if diagonal is not None and self.has_loops:

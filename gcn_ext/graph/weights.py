@@ -78,7 +78,7 @@ def check_weight(
 
 
 def read_usual_weight(weight: Tensor) -> Array | None:
-    """A view of a few weights on the CPU, unless some are negative, NaN or beyond float32."""
+    """A view of weights on the CPU, unless some are negative, NaN or beyond float32."""
     array = np.frombuffer(bytes_of(weight), NUMPY_TYPES[weight.dtype])
     is_usual = array.item(array.argmin()) >= 0 and array.item(array.argmax()) <= _LARGEST
     return array if is_usual else None

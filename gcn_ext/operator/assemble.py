@@ -57,9 +57,8 @@ def prepare(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Mat
         matrix = assemble(graph, recipe, dtype, mode)
     # Only a weighted graph is likely to come again with other values on the same edges.
     matrix.reused, matrix.shares_layout = True, graph.weight is not None
-    if len(matrices) >= MOST_MATRICES:
-        matrices.pop(list(matrices)[0], None)  # noqa: RUF015 (an iterator is not thread-safe)
     matrices[key] = matrix
+    cache.keep_newest(matrices, MOST_MATRICES)
     edges, weight = graph.edges, graph.weight
     cache.note_growth(edges.num_src + (edges.size if weight is None else weight.numel()))
     return matrix

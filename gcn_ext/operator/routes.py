@@ -31,44 +31,43 @@ Route = Callable[["BoundOperator", Tensor], Tensor]
 SHORTCUT_BELOW = 2**15  # edges
 TINY_BELOW = 2**15  # edges times features
 _SORTS_FROM = 7  # features
-_SORTS_LEARNABLE_FROM = 2**18  # edges times features
+_LEARNABLE_BELOW = 2**16  # edges times features
 _DENSE_FROM = 4096  # edges
 _PIECE = 2**24  # numbers in the messages that are made at once
 
 
-def skips_sort(edges: int, width: int, weight: object) -> bool:
-    """Whether passing messages of that `width` once takes less time than sorting a new graph.
-
-    It does not ask whether the graph is new, so that equal calls give equal bits.
-    """
-    is_learnable = isinstance(weight, Tensor) and not is_constant(weight)
-    is_brief = width < _SORTS_FROM or (is_learnable and edges * width < _SORTS_LEARNABLE_FROM)
-    return is_brief and numpy_matrix.HAS_UNSORTED
-
-
 def takes_shortcut(
-    edges: int, sizes: tuple[int, int], weight: object, x: Tensor, unsorted: bool
+    edges: int, sizes: tuple[int, int], weight: object, x: Tensor, lean_width: int | None
 ) -> bool:
     """Whether `small.py` serves a call in the usual mode, and `choose_route` is never asked.
 
-    It is chosen first, as it spares making a `Graph`. If the call `skips_sort`, it is `unsorted`,
-    and may have any number of edges and learnable weights.
+    It is chosen first, as it spares making a `Graph`. A layer gives its `lean_width` if it adds no
+    loops and passes messages once. Its built-in is then so quick that more calls need the shortcut.
     """
     if not edges or type(x) is not Tensor or x.layout is not torch.strided:
         return False
-    if not unsorted and (edges >= SHORTCUT_BELOW or _is_nearly_complete(edges, *sizes)):
-        return False
-    # The shortcut takes batch dimensions edge by edge, which is quick only for few messages.
-    if is_large(x) or (x.ndim != 2 and not has_few_messages(edges, x)):
+    # The shortcut takes batch dimensions and learnable weights edge by edge.
+    if is_large(x) or (x.ndim != 2 and not _has_few_messages(edges, x)):
         return False
     if x.dtype not in NUMPY_TYPES or private.is_any_autocast_on():
         return False
-    return weight is None or (
-        isinstance(weight, Tensor)
-        and (type(weight) in PLAIN_TENSORS if unsorted else is_constant(weight))
-        and weight.is_cpu
-        and (weight.shape, weight.dtype, weight.layout) == ((edges,), x.dtype, torch.strided)
-    )
+    if weight is not None:
+        if not (isinstance(weight, Tensor) and type(weight) in PLAIN_TENSORS and weight.is_cpu):
+            return False
+        if (weight.shape, weight.dtype, weight.layout) != ((edges,), x.dtype, torch.strided):
+            return False
+        if not is_constant(weight):
+            return lean_width is not None and edges * lean_width < _LEARNABLE_BELOW
+    is_small = edges < SHORTCUT_BELOW and not _is_nearly_complete(edges, *sizes)
+    return is_small or not needs_sort(lean_width)
+
+
+def needs_sort(lean_width: int | None) -> bool:
+    """If not, the built-in would finish with a new graph before we had sorted it.
+
+    It does not ask whether the graph is new, so that equal calls give equal bits.
+    """
+    return lean_width is None or lean_width >= _SORTS_FROM or not numpy_matrix.HAS_UNSORTED
 
 
 def choose_route(M: "BoundOperator", x: Tensor) -> Route:
@@ -127,13 +126,13 @@ def _is_nearly_complete(edges: int, num_src: int, num_dst: int) -> bool:
     return edges >= _DENSE_FROM and 2 * edges > num_src * num_dst
 
 
-def has_few_messages(edges: int, x: Tensor) -> bool:
+def _has_few_messages(edges: int, x: Tensor) -> bool:
     """Whether they cost a CPU less than the call of a custom operator or autograd function."""
     return edges * x.numel() < TINY_BELOW * x.shape[-2]
 
 
 def _is_tiny(M: "BoundOperator", x: Tensor) -> bool:
-    is_tiny = has_few_messages(M.graph.edges.size, x)
+    is_tiny = _has_few_messages(M.graph.edges.size, x)
     return not M.mode.gpu and (sizes_satisfy(is_tiny) if M.mode.compiled else is_tiny)
 
 

@@ -19,7 +19,7 @@ from gcn_ext.operator.assemble import MOST_MATRICES
 from gcn_ext.operator.small_operator import LearnableOperator, SmallOperator
 from gcn_ext.runtime.mode import USUAL
 
-_MOST_WEIGHTS = 2  # sets for one graph, as each takes up to 24 bytes per edge
+_MOST_WEIGHTS = 2  # sets for one graph; with one matrix, each takes up to 24 bytes per edge
 
 
 def read_graph(
@@ -29,61 +29,59 @@ def read_graph(
     kind: Kind,
     weight: Tensor | None,
     x: Tensor,
-    message_width: int | None = None,
+    lean_width: int | None = None,
 ) -> "SmallGraph | None":
     """The graph of `ids`, which are one [2, E] tensor or its two rows, if this call is usual.
 
-    The caller has found that its mode is `USUAL`. It gives a `message_width` if its built-in does
-    so little that a sort could make it the faster one.
+    The caller has found that its mode is `USUAL`.
     """
     shape, dtype = (last := ids[-1]).shape, x.dtype
-    unsorted = message_width is not None and routes.skips_sort(shape[-1], message_width, weight)
-    if not (last.is_cpu and routes.takes_shortcut(shape[-1], sizes, weight, x, unsorted)):
+    if not (last.is_cpu and routes.takes_shortcut(shape[-1], sizes, weight, x, lean_width)):
         return None
+    sorts = routes.needs_sort(lean_width)
 
-    def make() -> SmallGraph | None:
+    def make(learnable: Tensor | None = None) -> SmallGraph | None:
         edges = read_edges(ids, reverse, sizes, kind)
-        return None if edges is None else SmallGraph(edges, None, dtype, reused=not unsorted)
+        return None if edges is None else SmallGraph(edges, learnable, dtype, sorts)
 
-    key = last.data_ptr(), shape, last.dtype, reverse, sizes, kind, dtype
-    # Without a sort, there is too little to keep to be worth a hash.
-    graph = make() if unsorted else cache.get(key, ids, (last,), make, USUAL)
+    if weight is not None and not is_constant(weight):  # too little could be kept to repay a hash
+        return None if read_usual_weight(weight) is None else make(weight)
+    key = last.data_ptr(), shape, last.dtype, reverse, sizes, kind, dtype, sorts
+    graph = cache.get(key, ids, (last,), make, USUAL)
     return graph if graph is None or weight is None else graph.with_weight(weight)
 
 
 class SmallGraph:
-    """It tells a layer's convention what a `Graph` would, and keeps the operators made from it."""
+    """It tells a layer's convention what a `Graph` would, and keeps what is made from it."""
 
     origin, signed = "edge_index", False
 
     def __init__(
-        self, edges: NumpyEdges, weight: Array | Tensor | None, dtype: torch.dtype, reused: bool
+        self, edges: NumpyEdges, weight: Array | Tensor | None, dtype: torch.dtype, sorts: bool
     ) -> None:
-        self.edges, self.weight, self.dtype, self.reused = edges, weight, dtype, reused
+        self.edges, self.dtype, self.sorts = edges, dtype, sorts
+        self.weight = weight  # a checked copy, or a tensor that needs a gradient
         self.operators: dict[tuple[Convention, float | None], SmallOperator] = {}
-        self.weighted: dict[bytes | None, SmallGraph] = {}  # by the hash of their weights
+        self.weighted: dict[bytes, SmallGraph] = {}  # by the hash of their weights
 
     def with_weight(self, weight: Tensor) -> "SmallGraph | None":
-        """These edges with a copy of `weight`, unless it is learnable. None if it is unusual."""
-        key = cache.digest(weight) if self.reused else None
-        if (found := self.weighted.get(key)) is None:
+        """These edges with constant weights, or None if those are unusual."""
+        if (found := self.weighted.get(key := cache.digest(weight))) is None:
             if (values := read_usual_weight(weight)) is None:
                 return None
-            if len(self.weighted) >= _MOST_WEIGHTS:
-                self.weighted.pop(list(self.weighted)[0], None)  # noqa: RUF015 (for threads)
-                self.operators.clear()
-            own = values.copy() if is_constant(weight) else weight
-            found = self.weighted[key] = SmallGraph(self.edges, own, self.dtype, self.reused)
+            found = self.weighted[key] = SmallGraph(
+                self.edges, values.copy(), self.dtype, self.sorts
+            )
+            if cache.keep_newest(self.weighted, _MOST_WEIGHTS):
+                self.operators.clear()  # those without weights are older still
         return found
 
     def operator(self, rule: Convention, lambda_max: float | None = None) -> SmallOperator:
         """M, or with a λ, the scaled Laplacian."""
-        if not self.reused:
-            kind = LearnableOperator if isinstance(self.weight, Tensor) else SmallOperator
-            return kind(self, rule, lambda_max)
         if (found := self.operators.get((rule, lambda_max))) is None:
-            if len(self.operators) >= MOST_MATRICES:
-                self.operators.clear()
+            if isinstance(self.weight, Tensor):
+                return LearnableOperator(self, rule, lambda_max)
             found = self.operators[rule, lambda_max] = SmallOperator(self, rule, lambda_max)
+            cache.keep_newest(self.operators, MOST_MATRICES)
             cache.note_growth(self.edges.num_src + self.edges.size)
         return found

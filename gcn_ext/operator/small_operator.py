@@ -9,24 +9,19 @@ from torch import Tensor
 from gcn_ext.core.conventions import Convention
 from gcn_ext.core.normalise import Factors, edge_values, normalise
 from gcn_ext.core.protocols import Bias, EdgesLike, Scalar, Term, Weight
-from gcn_ext.core.scatter import gather
 from gcn_ext.core.spectrum import rescale
 from gcn_ext.core.weights import columns_spared
 from gcn_ext.graph.edge_list import EdgeList
-from gcn_ext.graph.numpy_edges import NUMPY_TYPES, Array
+from gcn_ext.graph.numpy_edges import Array
 from gcn_ext.kernels.dense.sums import add_terms
 from gcn_ext.kernels.sparse.numpy_matrix import NumpyMatrix
-from gcn_ext.operator import routes
 from gcn_ext.operator.bound import linear
 from gcn_ext.operator.lambda_max import refuse_tiny
 from gcn_ext.runtime.autograd import Context, Gradients, is_batched, outside_inference_mode, release
-from gcn_ext.runtime.memory import bytes_of
 from gcn_ext.runtime.mode import USUAL
 
 if TYPE_CHECKING:
     from gcn_ext.operator.small import SmallGraph
-
-_PER_EDGE_BELOW = 2**10  # edges; so few do not repay the call of an autograd function
 
 
 class SmallOperator:
@@ -38,11 +33,11 @@ class SmallOperator:
     def __init__(self, graph: "SmallGraph", rule: Convention, lambda_max: float | None) -> None:
         self.edges, self.weight, self.dtype = graph.edges, graph.weight, graph.dtype
         self.rule, self.lambda_max = rule, lambda_max
-        self._prepare(graph.reused)
+        self._prepare(graph.sorts)
 
-    def _prepare(self, reused: bool) -> None:
+    def _prepare(self, sorts: bool) -> None:
         entries = self.edges.entries(self._find_factors(self.edges), self.dtype)
-        self.matrix = NumpyMatrix(entries, self.edges, reused)
+        self.matrix = NumpyMatrix(entries, self.edges, sorts)
 
     def _find_factors(self, edges: EdgesLike) -> Factors:
         factors = normalise(edges, self.weight, self.rule, self.dtype)
@@ -51,10 +46,10 @@ class SmallOperator:
         return rescale(factors, refuse_tiny(self.lambda_max, self.dtype))
 
     def _in_torch(self, src: Array, dst: Array) -> EdgeList:
-        """With 64-bit ids, which torch scatters by. No sparse kernel sees them."""
+        """With 64-bit ids, which torch scatters by."""
         ends = torch.from_numpy(src.astype(np.int64)), torch.from_numpy(dst.astype(np.int64))
         edges = self.edges
-        return EdgeList(*ends, (edges.num_src, edges.num_dst), edges.kind, edges.has_loops, True)
+        return EdgeList(*ends, (edges.num_src, edges.num_dst), edges.kind, edges.has_loops)
 
     def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
         if x.requires_grad and torch.is_grad_enabled():
@@ -95,44 +90,25 @@ class SmallOperator:
 
 
 class LearnableOperator(SmallOperator):
-    """Its weights need a gradient, so it works its entries out in torch. It has no diagonal."""
+    """Its weights need a gradient, so it works in plain torch. Its rule must add no loops."""
 
-    listed: tuple[EdgeList, Tensor]
-
-    def _prepare(self, reused: bool) -> None:
+    def _prepare(self, sorts: bool) -> None:
         edges = self._in_torch(self.edges.src, self.edges.dst)
         self.listed = edges, edge_values(edges, self._find_factors(edges), self.dtype)
 
     def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
-        edges, values = self.listed
-        if edges.size < _PER_EDGE_BELOW and routes.has_few_messages(edges.size, x):
-            return self.per_edge(x, transposed)
-        if not hasattr(self, "matrix"):
-            copy = np.frombuffer(bytes_of(values), NUMPY_TYPES[self.dtype]).copy()
-            entries = self.edges.src, self.edges.dst, copy
-            self.matrix = NumpyMatrix(entries, edges, reused=False)
-        return _Product.apply(x, (self, transposed), values)
+        return self.per_edge(x, transposed)
 
 
 class _Product(torch.autograd.Function):
-    """The entries' `values` are passed if they are learnable."""
-
     @staticmethod
-    def forward(
-        ctx: Context, x: Tensor, call: tuple[SmallOperator, bool], values: Tensor | None = None
-    ) -> Tensor:
-        if values is not None:
-            ctx.save_for_backward(x, values)
+    def forward(ctx: Context, x: Tensor, call: tuple[SmallOperator, bool]) -> Tensor:
         ctx.call = call
         return call[0].matrix.multiply(x, call[1])
 
     @staticmethod
     def backward(ctx: Context, grad: Tensor) -> Gradients:
-        saved, (M, transposed) = ctx.saved_tensors, release(ctx, "call")
+        ctx.saved_tensors  # noqa: B018 (it raises torch's own error on a second backward pass)
+        M, transposed = release(ctx, "call")
         multiply = M.per_edge if is_batched(grad) else M.multiply  # no kernel can run under vmap
-        if not saved:
-            return multiply(grad, not transposed), None
-        columns, rows = M.listed[0].tensors[:: -1 if transposed else 1]
-        grad_values = (gather(grad, rows) * gather(saved[0], columns)).sum(1)
-        grad_x = multiply(grad, not transposed) if ctx.needs_input_grad[0] else None
-        return grad_x, None, grad_values
+        return multiply(grad, not transposed), None

@@ -154,23 +154,16 @@ class PyGLayer(Layer, MessagePassing):
         sizes = (n := x.shape[-2]), n if pair is None or pair.num_dst is None else pair.num_dst
         kind: Kind = "bipartite" if pair else "square"
         reverse = self.flow != "source_to_target"
-        graph = small.read_graph((given,), reverse, sizes, kind, weight, x, self._message_width(x))
+        graph = small.read_graph((given,), reverse, sizes, kind, weight, x, self._lean_width(x))
         # Hooks are rare, and a call that is declined for its size looks for them later anyway.
         return graph if graph and hooks.observed(self, False) is None else None
 
-    def _message_width(self, x: Tensor) -> int | None:
-        """That of the built-in, if it does little else than pass messages once."""
-        options = self.__dict__
-        if (
-            options.get("add_self_loops")
-            or options.get("cached")
-            or self._multi_hop
-            or self.variant
-        ):
+    def _lean_width(self, x: Tensor) -> int | None:
+        """The layer's greater width, if its built-in does little else than pass messages once."""
+        if self._multi_hop or self.variant or self._adds_loops() or getattr(self, "cached", False):
             return None
-        width = options.get("out_channels") or x.shape[-1]
-        # The narrow last layer of a wide model gains more from keeping its degrees.
-        return max(width, x.shape[-1]) if self.normalize else width
+        # The narrow last layer of a wide model shares the sort of the layers before it.
+        return max(x.shape[-1], getattr(self, "out_channels", 0))
 
     def _adds_loops(self) -> bool:
         return getattr(self, "normalize", True) and getattr(self, "add_self_loops", False)

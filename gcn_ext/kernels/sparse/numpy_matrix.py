@@ -1,4 +1,4 @@
-"""A small matrix on the CPU, which is loaded with no torch operation."""
+"""A matrix on the CPU that is loaded with no torch operation, for small graphs or few features."""
 
 import numpy as np
 from torch import Tensor
@@ -26,11 +26,11 @@ Entries = tuple[cpu.Ids, cpu.Ids, cpu.Array]  # sources, destinations and values
 class NumpyMatrix:
     """The matrix with these `entries`, whose ids are within the sizes of `edges`.
 
-    One that is not `reused` is multiplied unsorted at any size.
+    If it `sorts`, it does so for all products but tiny ones.
     """
 
-    def __init__(self, entries: Entries, edges: EdgesLike, reused: bool = True) -> None:
-        self.reused = reused
+    def __init__(self, entries: Entries, edges: EdgesLike, sorts: bool = True) -> None:
+        self.sorts = sorts
         self.entries: Entries | None = entries  # until no product needs them
         self.count, self.sizes = len(entries[0]), (edges.num_src, edges.num_dst)
         self.sorted: list[cpu.Loaded | None] = [None, None]  # the matrix, and its transpose
@@ -42,8 +42,8 @@ class NumpyMatrix:
             rows, columns = (src, dst) if transposed else (dst, src)
             wanted, height = self.sizes[::-1] if transposed else self.sizes
             is_tiny = count < _UNSORTED_ENTRIES and count * width < _UNSORTED_WORK
-            sorts = (self.reused and not is_tiny) or not HAS_UNSORTED
-            if not sorts and nodes == wanted and _is_plain_memory(x):
+            is_unsorted = HAS_UNSORTED and (is_tiny or not self.sorts)
+            if is_unsorted and nodes == wanted and _is_plain_memory(x):
                 out = x.new_zeros(height, width)
                 given = np.frombuffer(bytes_of(x), values.dtype)
                 sums = np.frombuffer(bytes_of(out), values.dtype)
