@@ -44,7 +44,7 @@ def gather(values: Tensor, ids: Tensor) -> Tensor:
     if values.size(-1) == 1:  # `index_select` is slow on rows of one number
         flat = values.squeeze(-1)
         return flat.gather(-1, ids.long().expand(*flat.shape[:-1], -1)).unsqueeze(-1)
-    return values.index_select(-2, ids)
+    return values.index_select(-2, ids.long())  # whose gradient is slow with 32-bit ids
 
 
 def scatter_sum(values: Tensor, ids: Tensor, size: int, plain_ids: bool = False) -> Tensor:

@@ -92,8 +92,9 @@ class EdgeList(Edges):
 
     def multiply(self, values: Tensor | None, x: Tensor, transposed: bool) -> Tensor:
         src, dst = (self.dst, self.src) if transposed else (self.src, self.dst)
-        # Under vmap, where edges are never `checked`, this becomes a `gather`, which needs int64.
-        messages = x.index_select(-2, src if self.checked else src.long())
+        # With 32-bit ids, a CPU takes ten times as long over the gradient. Under vmap, where edges
+        # are never `checked`, this becomes a `gather`, which refuses them.
+        messages = x.index_select(-2, src if self.checked and not self.on_host else src.long())
         if values is not None:
             messages = column(values, x) * messages
         return scatter_sum(
