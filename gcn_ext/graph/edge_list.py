@@ -1,10 +1,11 @@
 """Edges as a list of sources and destinations."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from gcn_ext.core.protocols import Kind, Side, Values
-from gcn_ext.core.scatter import column, concatenate, gather, scatter_max, scatter_sum
+from gcn_ext.core.scatter import axis, column, concatenate, gather, scatter_max, scatter_sum
 from gcn_ext.graph.edges import Edges
 from gcn_ext.runtime.autograd import remember
 from gcn_ext.runtime.mode import Mode
@@ -68,12 +69,22 @@ class EdgeList(Edges):
             found = found & (places == self.at_dst(self.max_over_in_edges(places)))
         return found
 
+    def _loop_places(self) -> Tensor:
+        """Where the self-loops are among edges that are `on_host`. They are usually few."""
+
+        def find() -> Tensor:
+            return torch.from_numpy(np.flatnonzero(self.src.numpy() == self.dst.numpy()))
+
+        return remember(self.memo, "loop places", find)
+
     def zero_loops(self, weight: Tensor) -> Tensor:
+        if self.on_host:
+            return weight.index_fill(axis(weight), self._loop_places(), 0)
         return weight.masked_fill(column(self._is_loop(last=False), weight), 0)
 
     def loop_weights(self, weight: Tensor, last: bool) -> tuple[Tensor, Tensor]:
         if self.on_host and weight.ndim == 1 and not weight.requires_grad:
-            places = self._is_loop(last=False).nonzero().squeeze(1)  # they are usually few
+            places = self._loop_places()
             loops = self.with_ends(self.src[places], self.dst[places]).uncached()
             return loops.loop_weights(weight[places], last)
 
