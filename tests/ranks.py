@@ -4,11 +4,9 @@ import contextlib
 import multiprocessing
 import os
 import pickle
-import pkgutil
 import sys
 import tempfile
 import traceback
-from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 
 import torch
@@ -18,24 +16,6 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 # The smaller groups skip processes, so that a rank in the group is not the rank in the world.
 MEMBERS = {2: [1, 3], 3: [0, 2, 3], 4: [0, 1, 2, 3]}
 PATIENCE = 30  # seconds; gloo's own limit is longer, so that it cannot pass off a hang as an error
-
-
-def _forkserver():
-    """It starts processes that have made the slow imports already, but not that of gcn_ext."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch", "torch_geometric", "dgl", "hypothesis", "pytest"])
-    return context
-
-
-def _call(path):
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    return pkgutil.resolve_name(path)()
-
-
-def in_new_process(path):
-    """The result of the function at `path`, as in "module:name", in a process without a GPU."""
-    with ProcessPoolExecutor(1, _forkserver()) as pool:
-        return pool.submit(_call, path).result()
 
 
 def _serve(process, folder, pipe):
@@ -84,7 +64,8 @@ class Ranks:
         self.pipes = []
 
     def _start(self):
-        context = _forkserver()
+        context = multiprocessing.get_context("forkserver")  # so that the slow imports happen once
+        context.set_forkserver_preload(["torch", "torch_geometric", "dgl", "hypothesis", "pytest"])
         folder = self.stack.enter_context(tempfile.TemporaryDirectory())
         for number in range(4):
             ours, theirs = context.Pipe()

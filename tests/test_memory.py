@@ -8,6 +8,7 @@ import functools
 import json
 import mmap
 import os
+import subprocess
 import sys
 import traceback
 from pathlib import Path
@@ -15,7 +16,6 @@ from pathlib import Path
 import pytest
 import torch
 from conftest import INSTALLED
-from ranks import in_new_process
 from test_drop_in import LAYERS, PRODUCT, Case, agree, param
 
 import gcn_ext
@@ -127,7 +127,10 @@ def measure():
 
 @functools.cache
 def measured():
-    return in_new_process("test_memory:measure")
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([sys.executable, __file__], capture_output=True, env=environment)
+    assert done.returncode == 0, done.stderr.decode()
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 @pytest.mark.parametrize("learnable", [False, True])
@@ -158,3 +161,7 @@ def test_retain_graph_allows_another_backward_pass(case):
             for keep in (True, True, False)
         )
         agree([*second, *last], [*first, *first])
+
+
+if __name__ == "__main__":
+    print(json.dumps(measure()))

@@ -7,8 +7,11 @@ import ast
 import contextlib
 import functools
 import importlib
+import json
+import os
 import pkgutil
 import re
+import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -17,7 +20,7 @@ import pytest
 import torch
 from adapters import close
 from conftest import INSTALLED
-from ranks import in_new_process
+from scipy.sparse import _sparsetools
 from test_drop_in import LAYERS, PRODUCT, Case, agree, hooks
 from test_memory import forked
 from torch.autograd import forward_ad
@@ -46,7 +49,7 @@ IN_MODULES = [
     *(f"torch.nn.modules.module:_global_{when}_hooks" for when in WHEN),
     "scipy.sparse._sparsetools:coo_tocsr",
     "scipy.sparse._sparsetools:coo_matmat_dense",
-    "scipy.sparse._sparsetools:coo_matvec",
+    *["scipy.sparse._sparsetools:coo_matvec"] * hasattr(_sparsetools, "coo_matmat_dense"),
     *["dgl.heterograph_index:create_unitgraph_from_coo"] * INSTALLED["dgl"],
 ]
 # Ours go on without these.
@@ -154,19 +157,12 @@ def results_without(path):
     return found, bool(asked)
 
 
-def results_without_each():
-    torch.set_num_threads(1)
-    frameworks = ["torch_geometric.nn"] * INSTALLED["pyg"] + ["dgl.nn"] * INSTALLED["dgl"]
-    for name in "scipy.sparse.csgraph", "scipy.sparse.linalg", "torch._dynamo", *frameworks:
-        importlib.import_module(name)
-    # These load parts of torch, which each copy would otherwise load again.
-    make_fx(lambda x: torch.func.jvp(torch.sin, (x,), (x,)))(torch.ones(1))
-    return {path: forked(results_without, path) for path in ["", *IN_MODULES]}
-
-
 @functools.cache
 def results():
-    return in_new_process("test_private_names:results_without_each")
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([sys.executable, __file__], capture_output=True, env=environment)
+    assert done.returncode == 0, done.stderr.decode()
+    return json.loads(done.stdout.splitlines()[-1])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it relies on fork")
@@ -278,3 +274,13 @@ def test_every_private_name_in_the_source_is_listed_here():
         "_is_key_in_tls",
         "_get_obj_in_tls",
     }
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    frameworks = ["torch_geometric.nn"] * INSTALLED["pyg"] + ["dgl.nn"] * INSTALLED["dgl"]
+    for name in "scipy.sparse.csgraph", "scipy.sparse.linalg", "torch._dynamo", *frameworks:
+        importlib.import_module(name)
+    # These load parts of torch, which each copy would otherwise load again.
+    make_fx(lambda x: torch.func.jvp(torch.sin, (x,), (x,)))(torch.ones(1))
+    print(json.dumps({path: forked(results_without, path) for path in ["", *IN_MODULES]}))
