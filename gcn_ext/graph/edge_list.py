@@ -71,11 +71,7 @@ class EdgeList(Edges):
 
     def _loop_places(self) -> Tensor:
         """Where the self-loops are among edges that are `on_host`. They are usually few."""
-
-        def find() -> Tensor:
-            return torch.from_numpy(np.flatnonzero(self.src.numpy() == self.dst.numpy()))
-
-        return remember(self.memo, "loop places", find)
+        return torch.from_numpy(np.flatnonzero(self.src.numpy() == self.dst.numpy()))
 
     def zero_loops(self, weight: Tensor) -> Tensor:
         if self.on_host:
