@@ -646,6 +646,7 @@ def test_an_interrupt_while_preparing_leaves_nothing_half_done(
     graphs = [random_graph(), random_graph()]
     placed = [(fused.graph(g.edge_index, g.n), g.weight.to(fused.device)) for g in graphs]
     x = graphs[0].features(2)
+    monkeypatch.setattr("gcn_ext.runtime.mode.GPU_FUSES_FROM", 0)
     with mock.patch(f"gcn_ext.{where}", interrupt), pytest.raises(KeyboardInterrupt):
         for graph in placed:
             fused.call(layer, x.to(fused.device), *graph).sum().backward()

@@ -126,8 +126,9 @@ def test_compare_says_how_to_speed_up_dropout(adapter, inputs, as_module):
     assert report.layers == evaluated.layers != ()
     assert report.max_abs_diff < 1e-9
     assert (report.dropout_share, evaluated.dropout_share) == (1, 0)
-    assert ("dropout=True" in str(report)) == as_module
-    assert ("`gcn_ext.dropout`" in str(report)) != as_module
+    on_cpu = adapter.device == "cpu"  # elsewhere, our dropout is torch's
+    assert ("dropout=True" in str(report)) == (on_cpu and as_module)
+    assert ("`gcn_ext.dropout`" in str(report)) == (on_cpu and not as_module)
 
 
 def operator(graph, variant, scaled=False):

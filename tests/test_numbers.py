@@ -319,7 +319,8 @@ def test_mini_batches_of_about_one_size_share_a_weight_gradient_kernel(monkeypat
 
 
 @pytest.mark.parametrize("learnable", [False, True])
-def test_the_fused_route_builds_no_edges_by_features_tensor(fused, learnable):
+def test_the_fused_route_builds_no_edges_by_features_tensor(fused, learnable, monkeypatch):
+    monkeypatch.setattr("gcn_ext.runtime.mode.GPU_FUSES_FROM", 0)
     graph, device = random_graph(400, 60_000), torch.device(fused.device)
     layer = fused.cheb(256, 256, 3, torch.float32, variant="laplacian_sym")
     x, edges = (

@@ -237,7 +237,8 @@ def test_large_samples_equal_their_own_calls(fused, edges, learnable):
 
 
 @pytest.mark.parametrize(("edges", "learnable"), [(20_000, True), (70_000, False)])
-def test_no_tensor_has_features_for_each_edge(fused, edges, learnable):
+def test_no_tensor_has_features_for_each_edge(fused, edges, learnable, monkeypatch):
+    monkeypatch.setattr("gcn_ext.runtime.mode.GPU_FUSES_FROM", 0)
     width, graph = 128, fused.graph(torch.randint(400, (2, edges)), 400)
     x, weight = torch.randn(2, 400, width, requires_grad=True), torch.rand(2, edges)
     layer = fused.gcn(width, width, torch.float32, variant="sym")

@@ -195,6 +195,19 @@ def test_compile(adapter, kind, learnable):
 
 
 @recent
+@pytest.mark.pyg
+@pytest.mark.parametrize("kind", ["gcn", "cheb"])
+def test_compiled_code_does_not_call_to_dense_on_dense_features(kind):
+    """In torch 2.11, that call drops their gradient."""
+    graph, traces = random_graph(), []
+    layer = torch.compile(
+        LAYERS[kind](Adapter("pyg")), backend=lambda trace, _: traces.append(trace.code) or trace
+    )
+    layer(graph.features(3), graph.edge_index)
+    assert traces and "to_dense" not in "".join(traces)
+
+
+@recent
 @pytest.mark.parametrize("name", ["GCN", "ChebNet", "GraphClassifier"])
 @pytest.mark.parametrize("sparse", [False, True])
 def test_compile_models_on_a_batch(adapter, name, sparse):

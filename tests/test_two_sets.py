@@ -60,10 +60,10 @@ def test_layers_take_a_pair_of_features(every_route, variant, held):
                 )
             out = layer(graph, pair, edge_weight=weight)
     m, (weights, bias) = (
-        reference.matrix(edges, weight, num_nodes=(7, 4), variant=variant),
+        reference.matrix(edges, weight, num_nodes=(7, 4), variant=variant).cpu(),
         parameters(layer),
     )
-    same_function(out, m @ x @ weights[0] + bias, [x, weight])
+    same_function(out, m @ x.cpu() @ weights[0] + bias, [x, weight])
 
 
 def test_what_two_sets_cannot_do():

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gcn_ext.core.scatter import scatter_max, scatter_sum, sum_dtype
+from gcn_ext.core.scatter import as_dense, scatter_max, scatter_sum, sum_dtype
 
 POOLS = ("mean", "max", "sum")
 _WEIGHTED_ROUNDS = 16
@@ -39,7 +39,7 @@ def coarsen(x: Tensor, src: Tensor, dst: Tensor, weight: Tensor, batch: Tensor, 
     leaders = (first == nodes).nonzero().squeeze(1)
     cluster, size = torch.searchsorted(leaders, first), len(leaders)
     src, dst, weight = _merge(cluster[src], cluster[dst], weight, size)
-    pooled = pool(x.to_dense(), cluster, size, how)
+    pooled = pool(as_dense(x), cluster, size, how)
     return Coarse(pooled, torch.stack([src, dst]), weight, batch[leaders], cluster)
 
 

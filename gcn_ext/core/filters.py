@@ -12,6 +12,7 @@ from torch import Tensor
 
 from gcn_ext.core.conventions import MONOMIAL
 from gcn_ext.core.protocols import Basis, Bias, Coefficients, OperatorLike, Scalar, Weight
+from gcn_ext.core.scatter import as_dense
 from gcn_ext.core.weights import Weights, each_linear, sum_of_linears
 
 
@@ -26,7 +27,7 @@ def gcn(M: OperatorLike, x: Tensor, weight: Weight | None, bias: Bias) -> Tensor
 
 def terms(M: OperatorLike, x: Tensor, count: int, basis: Basis) -> Iterator[Tensor]:
     """P_k(M) X for k < count, where P₀ = I and P_{k+1} = (a M + b) P_k + c P_{k-1}."""
-    current, previous = x.to_dense(), None
+    current, previous = as_dense(x), None
     yield current
     for k in range(count - 1):
         a, b, c = basis(k)
@@ -63,6 +64,6 @@ def polynomial(
 ) -> Tensor:
     """Σ_k c_k P_k(M) X."""
     if M.commutes:
-        return M.polynomial(x.to_dense(), coefficients, basis)
+        return M.polynomial(as_dense(x), coefficients, basis)
     parts = zip(coefficients, terms(M, x, len(coefficients), basis))
     return functools.reduce(torch.add, (c * term for c, term in parts))

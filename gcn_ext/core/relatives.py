@@ -8,6 +8,7 @@ from torch import Tensor
 from gcn_ext.core.conventions import MONOMIAL
 from gcn_ext.core.filters import polynomial, terms
 from gcn_ext.core.protocols import Bias, OperatorLike, Scalar, Weight
+from gcn_ext.core.scatter import as_dense
 from gcn_ext.core.weights import each_linear, identity_mapping
 
 Function = Callable[[Tensor], Tensor]
@@ -43,7 +44,7 @@ def ssgc(
     """(α I + (1 - α)/K Σ_{k=1..K} Mᵏ) X W + b."""
     if isinstance(alpha, Tensor):  # perhaps learnable, and one for each node or feature
         mean = power_series(M, x, [0.0] + [1 / max(K, 1)] * K, cached)
-        return M.linear_of_sums(alpha * x.to_dense() + (1 - alpha) * mean, weight, bias)
+        return M.linear_of_sums(alpha * as_dense(x) + (1 - alpha) * mean, weight, bias)
     return smoothed(M, x, [alpha] + [(1 - alpha) / max(K, 1)] * K, weight, bias, cached)
 
 
@@ -51,7 +52,7 @@ def appnp(M: OperatorLike, x: Tensor, K: int, alpha: Scalar, dropout: Function |
     """K steps of H ← (1 - α) M H + α X. Each step applies `dropout` to the whole of M."""
     if dropout is None and M.commutes and isinstance(alpha, float):
         return polynomial(M, x, [alpha * (1 - alpha) ** k for k in range(K)] + [(1 - alpha) ** K])
-    h = x = x.to_dense()
+    h = x = as_dense(x)
     for _ in range(K):
         h = (M if dropout is None else M.with_dropout(dropout)).step(h, 1 - alpha, (alpha, x))
     return h

@@ -16,6 +16,11 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return dtype if dtype is torch.float64 else torch.float32
 
 
+def as_dense(x: Tensor) -> Tensor:
+    """`x.to_dense()`. Compiled by torch 2.11, that drops the gradient of a dense `x`."""
+    return x if x.layout == torch.strided else x.to_dense()
+
+
 def axis(values: Tensor) -> int:
     """The dimension along which `values` has its nodes or edges."""
     return 0 if values.ndim == 1 else -2

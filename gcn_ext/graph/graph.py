@@ -164,7 +164,7 @@ class Graph(HasEdges):
                 weight = weight.float()
             weight, batch = (t if t is None else t.to(device) for t in (weight, self.batch))
             edges = self.edges.to(device, mode)
-        reusable = self.matrices is not None
+        reusable = self.matrices is not None and mode.eager  # a transform's copies have no memory
         found = Graph.of(edges, weight, batch, self.signed, self.origin, reusable)
         other = object.__new__(type(self))._become(found, self.followed)
         other.batch_size = self.batch_size

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gcn_ext import checks
 from gcn_ext.core.protocols import Scalar
+from gcn_ext.core.scatter import as_dense
 from gcn_ext.nn.drop_in import DropIn
 from gcn_ext.nn.layer import Layer
 from gcn_ext.operator.bound import BoundOperator
@@ -50,7 +51,7 @@ class Relative(Layer):
 
     def _initial(self, name: str, x_0: Tensor, M: BoundOperator, weight: Tensor) -> Tensor:
         """GCNII's initial features, for the nodes that `M` gives rows for."""
-        x_0, rows = self._read_features(x_0, name).to_dense(), M.graph.edges.num_dst
+        x_0, rows = as_dense(self._read_features(x_0, name)), M.graph.edges.num_dst
         checks.fits(name, x_0, weight, len(weight))
         if x_0.size(-2) > rows:
             return x_0.narrow(-2, 0, rows)

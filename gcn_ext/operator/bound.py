@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gcn_ext.core.conventions import MONOMIAL, UNNORMALISED
 from gcn_ext.core.protocols import Basis, Bias, Coefficients, Scalar, Term, Weight
-from gcn_ext.core.scatter import sum_dtype
+from gcn_ext.core.scatter import as_dense, sum_dtype
 from gcn_ext.core.weights import columns_spared
 from gcn_ext.graph import cache, features
 from gcn_ext.graph.graph import Graph
@@ -104,7 +104,7 @@ class BoundOperator:
 
     def step(self, x: Tensor, a: Scalar = 1.0, *terms: Term) -> Tensor:
         if x.layout != torch.strided or x.dtype is not self.dtype:
-            x = x.to_dense().to(self.dtype)
+            x = as_dense(x).to(self.dtype)
         if self.transposed:
             out = self.graph.edges.return_boundary(choose_route(self, x)(self, x))
         else:  # by the `intent`, a shard's ranks find out if only some of them have hooks
@@ -180,7 +180,7 @@ def linear(x: Tensor, weight: Weight, bias: Bias, mode: Mode) -> Tensor:
     if not mode.eager:
         if mode.compiled and custom_ops.takes_linear(x, weight, bias, mode):
             return torch.ops.gcn_ext.linear(x, weight, bias)
-        return F.linear(x.to_dense(), weight, bias)
+        return F.linear(as_dense(x), weight, bias)
     if (is_dense := x.layout is torch.strided) and x.ndim == 2:
         if (rows := x.shape[0]) < dense_linear.COPY_FROM and rows * weight.numel() < _PLAIN_BELOW:
             return F.linear(x, weight, bias)

@@ -16,8 +16,8 @@ Kernel = Literal["cpu", "gpu", "per_edge"]
 # Other subclasses of `Tensor` expect to see each operation, and may lack the ones that kernels use.
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 HAS_CUSTOM_OPS = hasattr(torch.library, "custom_op")  # from torch 2.4
-# Edges times features. It is an estimate, and the benchmark's `threshold` suite times both sides.
-GPU_FUSES_FROM = 2**24
+# Edges times features. It suits an H100, and the benchmark's `threshold` suite times both sides.
+GPU_FUSES_FROM = 2**26
 
 
 class Mode(NamedTuple):
@@ -50,7 +50,7 @@ class Mode(NamedTuple):
 
         Beside a built-in that makes no messages, ours must also stay small in memory.
         """
-        limit = GPU_FUSES_FROM / 16 if builtin_fuses else GPU_FUSES_FROM
+        limit = GPU_FUSES_FROM / 64 if builtin_fuses else GPU_FUSES_FROM
         return self.gpu and not self.forced and edges * width < limit
 
     def unchecked(self) -> "Mode":

@@ -10,6 +10,7 @@ from gcn_ext import checks
 from gcn_ext.core import filters
 from gcn_ext.core.conventions import DGL_NORM, VARIANTS
 from gcn_ext.core.protocols import Bias
+from gcn_ext.core.scatter import as_dense
 from gcn_ext.dgl.layer import ArgumentError, DGLLayer
 from gcn_ext.graph.dgl_graphs import DGLGraph
 from gcn_ext.nn.drop_in import DropIn
@@ -144,7 +145,7 @@ def _weighted_per_feature(M: BoundOperator, x: Tensor, weight: Tensor | None, bi
             f"`edge_weight` must have shape [E], or broadcast against messages of width {width}, "
             f"but its last dimension is {edge_weight.size(-1)}."
         )
-    out = filters.gcn(M, x.to_dense(), weight, bias)
+    out = filters.gcn(M, as_dense(x), weight, bias)
     # Reading every weight would cost a fifth of the step, and a bad one shows in the result.
     if M.mode.readable and not out.detach().sum().isfinite():
         checks.finite("edge_weight", edge_weight.movedim(-2, 0))

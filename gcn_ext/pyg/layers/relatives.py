@@ -11,6 +11,7 @@ from gcn_ext import checks
 from gcn_ext.core import filters, relatives
 from gcn_ext.core.conventions import MONOMIAL
 from gcn_ext.core.protocols import Bias, Weight
+from gcn_ext.core.scatter import as_dense
 from gcn_ext.nn.drop_in import AnyLayer, DropIn, keeps_features
 from gcn_ext.nn.relative import Relative, number
 from gcn_ext.pyg.conventions import gcn_norm, runs_per_edge, skips_hooks
@@ -156,7 +157,7 @@ class ARMAConv(_Relative, builtin.ARMAConv):
     def forward(
         self, x: Tensor, edge_index: Adjacency, edge_weight: Tensor | None = None
     ) -> Tensor:
-        x = self._read_features(x).to_dense()
+        x = as_dense(self._read_features(x))
         M, bias = self._operator(x, edge_index, edge_weight), self.bias
         if type(self.init_weight) is UninitializedParameter:
             self.initialize_parameters(self, (x,))
