@@ -499,6 +499,33 @@ class TestSmallGraphs:
         assert len(tally(step, adapter, layer, x, edges).waits) == normalize
 
     @pytest.mark.pyg
+    @pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
+    @pytest.mark.parametrize("dtype", [torch.int64, torch.int32])
+    @pytest.mark.parametrize(
+        ("options", "weighted"),
+        [
+            ({}, False),
+            ({"normalize": False}, False),
+            ({"normalize": False}, True),
+            ({"add_self_loops": False}, True),
+        ],
+        ids=str,
+    )
+    def test_the_usual_call_takes_the_shortcut(self, device, options, weighted, dtype, flow):
+        theirs = gcn_ext.revert(gcn_ext.pyg.GCNConv(4, 4, flow=flow, **options).to(device))
+        ours = gcn_ext.convert(copy.deepcopy(theirs))
+        edges, weight = (t.to(device) for t in drawn())
+        edges, weight = edges.to(dtype), weight.requires_grad_() if weighted else None
+        x = torch.randn(N, 4, device=device, requires_grad=True)
+        with mock.patch("gcn_ext.operator.bound.prepare", side_effect=AssertionError):
+            with torch.inference_mode():  # what this call keeps must serve the training steps
+                ours(x, edges, weight)
+            for node in range(2):
+                edges.data[0, :50] = node  # a write that torch does not notice
+                wanted = theirs(x, edges.long(), weight)
+                same_function(ours(x, edges, weight), wanted, [x, weight], 1e-4)
+
+    @pytest.mark.pyg
     def test_a_bad_id_is_our_error_if_a_wait_is_free_and_otherwise_torchs(self):
         x, edges = torch.randn(3, 2), torch.tensor([[0, 1], [1, -1]])
         with pytest.raises(IndexError, match="refers to node -1"):

@@ -137,8 +137,8 @@ def edge_values(edges: EdgesLike, factors: Factors, dtype: torch.dtype) -> Value
     values, dst, src, _ = factors
     if values is None:
         if src is not None and dst is not None:
-            inverse = 1 / dst
-            return edges.at_dst(inverse) * edges.at_src(inverse if src is dst else 1 / src)
+            inverse = dst**-1
+            return edges.at_dst(inverse) * edges.at_src(inverse if src is dst else src**-1)
         values = edges.ones(dtype)
     if dst is not None:
         values = values / (dst if isinstance(dst, float) else edges.at_dst(dst))

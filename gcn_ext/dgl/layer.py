@@ -17,7 +17,7 @@ from gcn_ext.nn.modules import plain_linear
 from gcn_ext.operator import small
 from gcn_ext.operator.assemble import Recipe
 from gcn_ext.operator.bound import BoundOperator, Builtin
-from gcn_ext.runtime.mode import USUAL, Mode
+from gcn_ext.runtime.mode import Mode
 
 _BUILTIN = Builtin(kernel.backend, fuses=True)
 
@@ -68,15 +68,16 @@ class DGLLayer(Layer):
         return read_graph(given, weight, x, mode, bool(pair), self._takes_weights_per_feature)
 
     def _read_small_graph(
-        self, x: Tensor, given: DGLGraph, weight: Tensor | None, pair: Pair | None
+        self, x: Tensor, given: DGLGraph, weight: Tensor | None, mode: Mode, pair: Pair | None
     ) -> small.SmallGraph | None:
         if not isinstance(given, dgl.DGLGraph):
             return None
-        tensors, form, sizes, kind, *_ = read_ids(given, USUAL)
-        if form != "src_dst" or sizes is None or sizes[0] != x.shape[-2]:
+        ids = read_ids(given, mode)
+        if ids.form != "src_dst" or ids.sizes is None or ids.sizes[0] != x.shape[-2]:
             return None
-        kind = "bipartite" if pair and kind == "square" else kind
-        graph = small.read_graph(tensors, False, sizes, kind, weight, x)
+        if pair and ids.kind == "square":
+            ids = ids._replace(kind="bipartite")
+        graph = small.read_graph(ids, weight, x, mode)
         return None if graph is None or self._refuses(graph) else graph
 
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:

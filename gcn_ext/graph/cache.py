@@ -76,9 +76,8 @@ def get(
         if not mode.gpu:
             if entry.contents == (contents := digest(*tensors)):
                 return entry.value
-        elif _are_alike(entry.contents, tensors):
-            if all_equal(list(zip(entry.contents, tensors)), deferred):
-                return entry.value
+        elif entry.contents is not None and all_equal([*zip(entry.contents, tensors)], deferred):
+            return entry.value
     elif only_if_repeated:
         _store(key, None, None, owners, 0)
         return make()
@@ -92,11 +91,6 @@ def get(
     else:
         deferred.if_passed.append(lambda: _store(key, contents, value, owners, numbers))
     return value
-
-
-def _are_alike(copies: Sequence[Tensor] | None, tensors: Sequence[Tensor]) -> bool:
-    """Whether an entry has copies, which can be compared with `tensors`."""
-    return copies is not None and [t.shape for t in copies] == [t.shape for t in tensors]
 
 
 def place(tensor: Tensor, mode: Mode) -> Hashable:

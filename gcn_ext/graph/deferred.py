@@ -29,9 +29,11 @@ class DeferredChecks:
 
 def all_equal(checks: Sequence[Check], deferred: DeferredChecks | None = None) -> bool:
     """Whether all `checks` pass. With `deferred`, assume so, and read them later."""
+    if len(checks) == 1 and deferred is None:
+        return torch.equal(*checks[0])
+    if any(a.shape != b.shape for a, b in checks):
+        return False
     if deferred is not None:
         deferred.checks += checks
         return True
-    if len(checks) == 1:
-        return torch.equal(*checks[0])
     return not checks or not torch.stack([(a != b).any() for a, b in checks]).any()

@@ -19,14 +19,14 @@ Array = NDArray[Any]
 
 NUMPY_BELOW = 4096  # edges
 NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
-_UNSIGNED = {torch.int64: np.uint64, torch.int32: np.uint32}
+ID_TYPES = {torch.int64: np.uint64, torch.int32: np.uint32}
 
 
 def read_edges(
     ids: tuple[Tensor, ...], reverse: bool, sizes: tuple[int, int], kind: Kind
 ) -> "NumpyEdges | None":
     """A copy of one [2, E] tensor or its two rows. It is None if some id may be out of range."""
-    if (unsigned := _UNSIGNED.get(ids[0].dtype)) is None:
+    if (unsigned := ID_TYPES.get(ids[0].dtype)) is None:
         return None
     both = np.frombuffer(b"".join(map(bytes_of, ids)) if ids[1:] else bytes_of(ids[0]), unsigned)
     # Read without a sign, a negative id is too large as well. `argmax` is quicker than `max`.

@@ -57,7 +57,7 @@ class Chebyshev(Layer):
         """This layer's L̃ for one call, on the graph that the caller has `given` over `x`."""
         mode, is_number = find_mode(x.device), isinstance(lambda_max, float)
         if mode is USUAL and self._takes_shortcut and (is_number or is_default(lambda_max)):
-            if small := self._read_small_graph(x, given, weight, None):
+            if small := self._read_small_graph(x, given, weight, mode, None):
                 rule = self._rule(small)
                 if isinstance(value := resolve_default(lambda_max, rule, small.signed), float):
                     return small.operator(rule, value)

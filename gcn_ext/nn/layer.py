@@ -105,12 +105,16 @@ class Layer(torch.nn.Module):
         If the layer `_takes_shortcut`, it may be a `SmallOperator`, which has only some methods.
         """
         mode = find_mode(x.device)
-        if mode is USUAL and self._takes_shortcut and degree is None:
-            if small := self._read_small_graph(x, given, weight, pair):
+        may_be_usual = mode is USUAL
+        if mode.gpu and mode.caches:
+            waits = self.variant is not None or self._may_wait(weight)
+            # Only the general way can check weights in the same wait as the ids.
+            if (weight is None or not waits) and self._is_small_for_gpu(given, x, mode):
+                # A wait that the built-in lacks would cost more than caching saves.
+                may_be_usual, mode = True, mode if waits else mode.unchecked()
+        if may_be_usual and self._takes_shortcut and degree is None:
+            if small := self._read_small_graph(x, given, weight, mode, pair):
                 return small.operator(self._rule(small))
-        # On a small graph, a wait that the built-in lacks would cost more than caching saves.
-        if mode.gpu and mode.caches and self.variant is None and not self._may_wait(weight):
-            mode = mode.unchecked() if self._is_small_for_gpu(given, x, mode) else mode
         graph = self._read_graph(x, given, weight, mode, pair)
         if degree is not None:
             degree = checks.vector("degree", degree, x.size(-2), "input node", x.device)
@@ -132,7 +136,7 @@ class Layer(torch.nn.Module):
         raise NotImplementedError
 
     def _read_small_graph(
-        self, x: Tensor, given: Any, weight: Tensor | None, pair: Pair | None
+        self, x: Tensor, given: Any, weight: Tensor | None, mode: Mode, pair: Pair | None
     ) -> Any:
         """A `SmallGraph`, which conventions take for a `Graph`, or None for the general way."""
         raise NotImplementedError

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from gcn_ext.core.normalise import Factors, edge_values
 from gcn_ext.core.scatter import axis, column, concatenate
+from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.edges import Edges
 from gcn_ext.kernels.sparse.numpy_matrix import NumpyMatrix
 from gcn_ext.runtime.autograd import Memo, remember
@@ -56,7 +57,8 @@ class Matrix:
 
     def is_unweighted(self) -> bool:
         """Whether it has a 1 for each edge, and nothing else."""
-        return all(part is None for part in self._factors)
+        values, dst, src, diagonal = self._factors
+        return values is dst is src is diagonal is None
 
     def edge_values(self) -> Tensor:
         return edge_values(self.edges, self.factors, self.dtype)
@@ -70,6 +72,14 @@ class Matrix:
     def entries(self) -> Tensor:
         values = self.edge_values()
         return concatenate(values, self.diagonal()) if self.has_diagonal else values
+
+    def as_one_list(self) -> tuple[EdgeList, Tensor | None]:
+        """Its edges with the diagonal as loops, and its entries unless all are 1."""
+        edges = self.edges.as_list()
+        if self.has_diagonal or edges.dst.dtype is not torch.int64:  # which torch scatters by
+            src, dst = edges.ends(self.has_diagonal)
+            edges = edges.with_ends(src, dst.long())
+        return edges, None if self.is_unweighted() else self.entries()
 
     def loop_shares(self, weight: Tensor | None, last: bool, scale: Tensor | None = None) -> Tensor:
         """The part of the diagonal that the graph's own loops make up, or each node's `last` one.

@@ -4,15 +4,15 @@ The choice follows the call's `Mode`, and asks `custom_ops` what compiled code c
 """
 
 import functools
+import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal, TypeGuard
 
 import torch
 from torch import Tensor
 
 from gcn_ext.core.scatter import axis, column
-from gcn_ext.graph.edge_list import EdgeList
-from gcn_ext.graph.numpy_edges import NUMPY_TYPES
+from gcn_ext.graph.numpy_edges import ID_TYPES, NUMPY_TYPES
 from gcn_ext.graph.weights import is_constant
 from gcn_ext.kernels.buffers import is_large
 from gcn_ext.kernels.sparse import cpu, csr, numpy_matrix
@@ -20,13 +20,14 @@ from gcn_ext.kernels.sparse.backend import Backend
 from gcn_ext.operator import batched, custom_ops, dense, product
 from gcn_ext.operator.matrix import Matrix
 from gcn_ext.runtime import private
-from gcn_ext.runtime.mode import PLAIN_TENSORS, sizes_satisfy
+from gcn_ext.runtime.mode import PLAIN_TENSORS, Mode, sizes_satisfy
 
 if TYPE_CHECKING:
     from gcn_ext.operator.bound import BoundOperator
 
 # A route gives `M @ x` as a new tensor, for `x` of [..., N, F] in the dtype of M.
 Route = Callable[["BoundOperator", Tensor], Tensor]
+Shortcut = Literal["sorted", "unsorted", "per_edge"]
 
 SHORTCUT_BELOW = 2**15  # edges
 TINY_BELOW = 2**15  # edges times features
@@ -36,38 +37,41 @@ _DENSE_FROM = 4096  # edges
 _PIECE = 2**24  # numbers in the messages that are made at once
 
 
-def takes_shortcut(
-    edges: int, sizes: tuple[int, int], weight: object, x: Tensor, lean_width: int | None
-) -> bool:
-    """Whether `small.py` serves a call in the usual mode, and `choose_route` is never asked.
+def choose_shortcut(
+    ids: Tensor,
+    sizes: tuple[int, int],
+    weight: object,
+    x: Tensor,
+    mode: Mode,
+    lean_width: int | None,
+) -> Shortcut | None:
+    """How `small.py` serves a call, if it does. `choose_route` is then never asked.
 
-    It is chosen first, as it spares making a `Graph`. A layer gives its `lean_width` if it adds no
-    loops and passes messages once. Its built-in is then so quick that more calls need the shortcut.
+    The mode must be `USUAL`, or on a GPU, that of a small graph with no weights to check. A layer
+    gives its `lean_width` if it adds no loops and passes messages once. Its built-in is then so
+    quick that more calls need the shortcut. It does not ask whether the graph is new, so that
+    equal calls give equal bits.
     """
-    if not edges or type(x) is not Tensor or x.layout is not torch.strided:
-        return False
-    # The shortcut takes batch dimensions and learnable weights edge by edge.
+    edges, dtype = ids.shape[-1], x.dtype
+    if not edges or ids.dtype not in ID_TYPES or ids.device != x.device:
+        return None
+    if type(x) is not Tensor or x.layout is not torch.strided or dtype not in NUMPY_TYPES:
+        return None
+    # The shortcut takes batch dimensions edge by edge.
     if is_large(x) or (x.ndim != 2 and not _has_few_messages(edges, x)):
-        return False
-    if x.dtype not in NUMPY_TYPES or private.is_any_autocast_on():
-        return False
-    if weight is not None:
-        if not (isinstance(weight, Tensor) and type(weight) in PLAIN_TENSORS and weight.is_cpu):
-            return False
-        if (weight.shape, weight.dtype, weight.layout) != ((edges,), x.dtype, torch.strided):
-            return False
-        if not is_constant(weight):
-            return lean_width is not None and edges * lean_width < _LEARNABLE_BELOW
+        return None
+    if private.is_any_autocast_on() or not (weight is None or _is_usual(weight, edges, x)):
+        return None
+    messages = math.inf if lean_width is None else edges * lean_width
+    if mode.gpu:  # on many messages, `plain` is faster, as it scales the nodes and not the edges
+        return "per_edge" if mode.readable or messages < _PIECE else None
+    if weight is not None and not is_constant(weight):
+        return "per_edge" if messages < _LEARNABLE_BELOW else None
+    # On narrow features, the built-in would finish with a new graph before we had sorted it.
+    if messages < edges * _SORTS_FROM and numpy_matrix.HAS_UNSORTED:
+        return "unsorted"
     is_small = edges < SHORTCUT_BELOW and not _is_nearly_complete(edges, *sizes)
-    return is_small or not needs_sort(lean_width)
-
-
-def needs_sort(lean_width: int | None) -> bool:
-    """If not, the built-in would finish with a new graph before we had sorted it.
-
-    It does not ask whether the graph is new, so that equal calls give equal bits.
-    """
-    return lean_width is None or lean_width >= _SORTS_FROM or not numpy_matrix.HAS_UNSORTED
+    return "sorted" if is_small else None
 
 
 def choose_route(M: "BoundOperator", x: Tensor) -> Route:
@@ -119,6 +123,14 @@ def choose_backend(M: "BoundOperator") -> Backend:
     if M.mode.kernel == "cpu" and not M.per_feature:
         return cpu.BACKEND
     return M.builtin.backend(M.graph.edges.device, M.mode)
+
+
+def _is_usual(weight: object, edges: int, x: Tensor) -> TypeGuard[Tensor]:
+    """Whether it is a plain tensor like `x`, with one number for each edge."""
+    if not (isinstance(weight, Tensor) and type(weight) in PLAIN_TENSORS):
+        return False
+    found = weight.shape, weight.dtype, weight.layout, weight.device
+    return found == ((edges,), x.dtype, torch.strided, x.device)
 
 
 def _is_nearly_complete(edges: int, num_src: int, num_dst: int) -> bool:
@@ -185,7 +197,7 @@ def plain_prepared(M: "BoundOperator", x: Tensor) -> Tensor:
 
     Deterministic mode brings graphs of any size here, so their messages are made in pieces.
     """
-    edges, entries = M.prepared().derived(_as_one_list)
+    edges, entries = M.prepared().derived(Matrix.as_one_list)
     step = max(_PIECE * x.shape[-2] // max(x.numel(), 1), 1)
     if edges.size <= step:
         return edges.multiply(entries, x, M.transposed)
@@ -204,12 +216,6 @@ def dense_matrix(M: "BoundOperator", x: Tensor) -> Tensor:
 
 def dense_list(M: "BoundOperator", x: Tensor) -> Tensor:
     return dense.multiply_list(x, M.prepared(), M.transposed, choose_backend(M))
-
-
-def _as_one_list(matrix: Matrix) -> tuple[EdgeList, Tensor | None]:
-    edges = matrix.edges.as_list()
-    src, dst = edges.ends(matrix.has_diagonal)
-    return edges.with_ends(src, dst.long()), None if matrix.is_unweighted() else matrix.entries()
 
 
 def _with_ones(matrix: Matrix) -> Matrix:

@@ -2,23 +2,23 @@
 
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from gcn_ext.core.conventions import Convention
-from gcn_ext.core.normalise import Factors, edge_values, normalise
-from gcn_ext.core.protocols import Bias, EdgesLike, Scalar, Term, Weight
+from gcn_ext.core.normalise import Factors, normalise
+from gcn_ext.core.protocols import Bias, Scalar, Term, Weight
+from gcn_ext.core.scatter import as_dense
 from gcn_ext.core.spectrum import rescale
 from gcn_ext.core.weights import columns_spared
 from gcn_ext.graph.edge_list import EdgeList
-from gcn_ext.graph.numpy_edges import Array
+from gcn_ext.graph.numpy_edges import NumpyEdges
 from gcn_ext.kernels.dense.sums import add_terms
 from gcn_ext.kernels.sparse.numpy_matrix import NumpyMatrix
 from gcn_ext.operator.bound import linear
 from gcn_ext.operator.lambda_max import refuse_tiny
+from gcn_ext.operator.matrix import Matrix
 from gcn_ext.runtime.autograd import Context, Gradients, is_batched, outside_inference_mode, release
-from gcn_ext.runtime.mode import USUAL
 
 if TYPE_CHECKING:
     from gcn_ext.operator.small import SmallGraph
@@ -28,46 +28,33 @@ class SmallOperator:
     """The part of `core.protocols.OperatorLike` that `filters.gcn` and `filters.series` use."""
 
     commutes, traced, per_feature = True, False, False
-    listed: tuple[EdgeList, Tensor] | None = None  # the entries in torch, if they were needed
 
     def __init__(self, graph: "SmallGraph", rule: Convention, lambda_max: float | None) -> None:
         self.edges, self.weight, self.dtype = graph.edges, graph.weight, graph.dtype
-        self.rule, self.lambda_max = rule, lambda_max
-        self._prepare(graph.sorts)
+        self.rule, self.lambda_max, self.mode = rule, lambda_max, graph.mode
+        self._prepare(graph)
 
-    def _prepare(self, sorts: bool) -> None:
-        entries = self.edges.entries(self._find_factors(self.edges), self.dtype)
-        self.matrix = NumpyMatrix(entries, self.edges, sorts)
-
-    def _find_factors(self, edges: EdgesLike) -> Factors:
-        factors = normalise(edges, self.weight, self.rule, self.dtype)
+    def _find_factors(self) -> Factors:
+        factors = normalise(self.edges, self.weight, self.rule, self.dtype)
         if self.lambda_max is None:
             return factors
         return rescale(factors, refuse_tiny(self.lambda_max, self.dtype))
 
-    def _in_torch(self, src: Array, dst: Array) -> EdgeList:
-        """With 64-bit ids, which torch scatters by."""
-        ends = torch.from_numpy(src.astype(np.int64)), torch.from_numpy(dst.astype(np.int64))
-        edges = self.edges
-        return EdgeList(*ends, (edges.num_src, edges.num_dst), edges.kind, edges.has_loops)
+    def _prepare(self, graph: "SmallGraph") -> None:
+        raise NotImplementedError
+
+    def per_edge(self, x: Tensor, transposed: bool = False) -> Tensor:
+        """The product in plain torch, for dense `x` of any shape."""
+        raise NotImplementedError
 
     def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
-        if x.requires_grad and torch.is_grad_enabled():
-            return _Product.apply(x, (self, transposed))
-        return self.matrix.multiply(x, transposed)
-
-    def per_edge(self, x: Tensor, transposed: bool) -> Tensor:
-        if self.listed is None:
-            edges, entries = self.edges, self.matrix.entries
-            src, dst, values = entries or edges.entries(self._find_factors(edges), self.dtype)
-            with outside_inference_mode():
-                self.listed = self._in_torch(src, dst), torch.from_numpy(values)
-        return self.listed[0].multiply(self.listed[1], x, transposed)
+        """The product for a plain `x` of [N, F]."""
+        raise NotImplementedError
 
     def step(self, x: Tensor, a: Scalar = 1.0, *terms: Term) -> Tensor:
         # `x` may have batch dimensions, or come from an unusual weight or a module in its place.
         is_usual = type(x) is Tensor and x.ndim == 2 and x.dtype is self.dtype
-        out = self.multiply(x) if is_usual else self.per_edge(x.to_dense().to(self.dtype), False)
+        out = self.multiply(x) if is_usual else self.per_edge(as_dense(x).to(self.dtype))
         return add_terms(out, a, terms, True) if terms or a != 1 else out
 
     def weight_first(
@@ -78,31 +65,60 @@ class SmallOperator:
         return columns_spared(weight, terms, steps, self.edges) > 0
 
     def linear(self, x: Tensor, weight: Weight, bias: Bias = None) -> Tensor:
-        return linear(x, weight, bias, USUAL)
+        return linear(x, weight, bias, self.mode)
 
     linear_of_sums = linear
 
     def linear_of_step(self, x: Tensor, weight: Weight, bias: Bias) -> Tensor:
-        return linear(self.step(x), weight, bias, USUAL)
+        return linear(self.step(x), weight, bias, self.mode)
 
     def add(self, out: Tensor, a: Scalar, *terms: Term) -> Tensor:
         return add_terms(out, a, terms, True)
 
 
-class LearnableOperator(SmallOperator):
-    """Its weights need a gradient, so it works in plain torch. Its rule must add no loops."""
+class PerEdgeOperator(SmallOperator):
+    """Plain torch, for a GPU or for weights that need a gradient."""
 
-    def _prepare(self, sorts: bool) -> None:
-        edges = self._in_torch(self.edges.src, self.edges.dst)
-        self.listed = edges, edge_values(edges, self._find_factors(edges), self.dtype)
+    edges: EdgeList
+
+    def _prepare(self, graph: "SmallGraph") -> None:
+        self.listed, self.entries = Matrix(
+            self.edges, self.dtype, self._find_factors()
+        ).as_one_list()
+
+    def per_edge(self, x: Tensor, transposed: bool = False) -> Tensor:
+        return self.listed.multiply(self.entries, x, transposed)
+
+    multiply = per_edge
+
+
+class NumpyOperator(SmallOperator):
+    """A sparse product on the CPU, for constant weights."""
+
+    edges: NumpyEdges
+    listed: tuple[EdgeList, Tensor] | None = None  # the entries in torch, if they were needed
+
+    def _prepare(self, graph: "SmallGraph") -> None:
+        entries = self.edges.entries(self._find_factors(), self.dtype)
+        self.matrix = NumpyMatrix(entries, self.edges, graph.route == "sorted")
+
+    def per_edge(self, x: Tensor, transposed: bool = False) -> Tensor:
+        if self.listed is None:
+            edges, entries = self.edges, self.matrix.entries
+            src, dst, values = entries or edges.entries(self._find_factors(), self.dtype)
+            with outside_inference_mode():
+                self.listed = EdgeList.from_numpy(src, dst, edges), torch.from_numpy(values)
+        return self.listed[0].multiply(self.listed[1], x, transposed)
 
     def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:
-        return self.per_edge(x, transposed)
+        if x.requires_grad and torch.is_grad_enabled():
+            return _Product.apply(x, (self, transposed))
+        return self.matrix.multiply(x, transposed)
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Context, x: Tensor, call: tuple[SmallOperator, bool]) -> Tensor:
+    def forward(ctx: Context, x: Tensor, call: tuple[NumpyOperator, bool]) -> Tensor:
         ctx.call = call
         return call[0].matrix.multiply(x, call[1])
 

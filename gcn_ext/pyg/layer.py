@@ -11,8 +11,9 @@ from torch_geometric.utils import spmm
 
 from gcn_ext import checks
 from gcn_ext.core.conventions import VARIANTS
-from gcn_ext.core.protocols import Kind, Weight
+from gcn_ext.core.protocols import Weight
 from gcn_ext.graph.graph import Graph
+from gcn_ext.graph.ids import Form, Ids
 from gcn_ext.kernels.sparse import csr
 from gcn_ext.kernels.sparse.backend import Backend
 from gcn_ext.nn.drop_in import AnyLayer
@@ -145,25 +146,27 @@ class PyGLayer(Layer, MessagePassing):
         return read_graph(given, weight, x, mode, self.flow != "source_to_target", pair, one_set)
 
     def _read_small_graph(
-        self, x: Tensor, given: Adjacency, weight: Tensor | None, pair: Pair | None
+        self, x: Tensor, given: Adjacency, weight: Tensor | None, mode: Mode, pair: Pair | None
     ) -> small.SmallGraph | None:
         if type(given) is not Tensor or given.layout is not torch.strided:
             return None
         if given.shape[:-1] != (2,):
             return None
         sizes = (n := x.shape[-2]), n if pair is None or pair.num_dst is None else pair.num_dst
-        kind: Kind = "bipartite" if pair else "square"
-        reverse = self.flow != "source_to_target"
-        graph = small.read_graph((given,), reverse, sizes, kind, weight, x, self._lean_width(x))
+        form: Form = "src_dst" if self.flow == "source_to_target" else "dst_src"
+        ids = Ids((given,), form, sizes, "bipartite" if pair else "square")
+        graph = small.read_graph(ids, weight, x, mode, self._lean_width(x))
         # Hooks are rare, and a call that is declined for its size looks for them later anyway.
         return graph if graph and hooks.observed(self, False) is None else None
 
+    # A module is slow to say that it lacks an attribute, so options are looked up in `vars`.
+
     def _lean_width(self, x: Tensor) -> int | None:
         """The layer's greater width, if its built-in does little else than pass messages once."""
-        if self._multi_hop or self.variant or self._adds_loops() or getattr(self, "cached", False):
+        if self._multi_hop or self.variant or self._adds_loops() or vars(self).get("cached"):
             return None
         # The narrow last layer of a wide model shares the sort of the layers before it.
-        return max(x.shape[-1], getattr(self, "out_channels", 0))
+        return max(x.shape[-1], vars(self).get("out_channels", 0))
 
     def _adds_loops(self) -> bool:
         return getattr(self, "normalize", True) and getattr(self, "add_self_loops", False)
@@ -173,13 +176,13 @@ class PyGLayer(Layer, MessagePassing):
 
     def _may_wait(self, weight: Tensor | None) -> bool:
         """PyG itself waits to find self-loops. With `cached`, a wait spares normalising again."""
-        keeps_degrees = getattr(self, "cached", False) and getattr(self, "normalize", True)
+        keeps_degrees = vars(self).get("cached") and getattr(self, "normalize", True)
         return bool(self._adds_loops() or keeps_degrees)
 
     def _is_small_for_gpu(self, given: object, x: Tensor, mode: Mode) -> bool:
         if not isinstance(given, Tensor) or given.layout != torch.strided:
             return False
-        width = count_propagated(x, getattr(self, "out_channels", None))
+        width = count_propagated(x, vars(self).get("out_channels"))
         return mode.is_small_for_gpu(given.numel() // 2, width)
 
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:

@@ -1,5 +1,6 @@
 """What a call may do, given how torch is running it and on which device."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -53,6 +54,7 @@ class Mode(NamedTuple):
         limit = GPU_FUSES_FROM / 64 if builtin_fuses else GPU_FUSES_FROM
         return self.gpu and not self.forced and edges * width < limit
 
+    @functools.cache  # noqa: B019 (there are few modes)
     def unchecked(self) -> "Mode":
         """This mode for a call that reads no value, and so never waits for a GPU."""
         return self._replace(readable=False, caches=False, kernel="per_edge")

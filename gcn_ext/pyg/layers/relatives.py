@@ -139,6 +139,9 @@ class LGConv(_Relative, builtin.LGConv):
     _drop_in = DropIn(builtin.LGConv, gcn_norm("normalize"), gains_nothing=(runs_per_edge,))
     _multi_hop, _takes_shortcut = False, True
 
+    def _adds_loops(self) -> bool:
+        return False
+
     @entry
     def forward(
         self, x: Tensor, edge_index: Adjacency, edge_weight: Tensor | None = None
