@@ -21,9 +21,9 @@ from strategies import LAPLACIANS, VARIANTS, random_graph
 
 import gcn_ext
 from gcn_ext import Graph, reference
-from gcn_ext.core import eigen
+from gcn_ext.core import eigen, normalise
 from gcn_ext.graph import cache
-from gcn_ext.operator import assemble, small_operator
+from gcn_ext.operator import assemble
 
 NAMES = [name for name in INSTALLED if INSTALLED[name]]
 WRITES = {
@@ -205,7 +205,7 @@ def spy(name, module=assemble):
 @contextlib.contextmanager
 def preparations():
     """A spy on the normalising of a graph, by the general way or the shortcut for small ones."""
-    with spy("normalise") as found, mock.patch.object(small_operator, "normalise", found):
+    with spy("with_loops", normalise) as found:
         yield found
 
 

@@ -64,6 +64,12 @@ def test_narrow_messages_are_not_sorted(kind, weights, edges, widths):
         assert torch.equal(ours(x, ids, weight), out)
 
 
+def test_a_wide_layer_with_one_output_is_not_sorted():
+    (ours, theirs), (x, ids, weight) = both("unnormalised", 64, 1), inputs(40_000, 64, "constant")
+    with never_sorts():
+        same_function(ours(x, ids, weight), theirs(x, ids, weight), [x, *ours.parameters()])
+
+
 @pytest.mark.parametrize(
     ("layer", "width", "weights"),
     [
@@ -139,6 +145,18 @@ def test_bad_ids_and_weights_are_named(weights):
             ours(x, ids.index_fill(1, torch.tensor(777), bad), weight)
     with pytest.raises(ValueError, match="`edge_weight`"):
         ours(x, ids, weight.index_fill(0, torch.tensor(777), torch.nan))
+
+
+@pytest.mark.parametrize("learnable", [False, True])
+@pytest.mark.parametrize("flow", ["source_to_target", "target_to_source"])
+@pytest.mark.parametrize("sizes", [(3, 5), (5, 3)], ids=str)
+def test_each_of_two_sets_has_its_own_range_of_ids(sizes, flow, learnable):
+    layer, x = gcn_ext.pyg.LGConv(normalize=False, flow=flow), [torch.ones(n, 2) for n in sizes]
+    ids, weight = torch.tensor(sizes)[:, None] - 1, torch.ones(1, requires_grad=learnable)
+    with mock.patch("gcn_ext.operator.bound.prepare", side_effect=AssertionError):
+        assert layer(x, ids, weight)[-1].tolist() == [1, 1]
+    with pytest.raises(IndexError, match="refers to node 3, but there are 3"):
+        layer(x, ids.clamp(min=3), weight)
 
 
 @pytest.mark.parametrize("weights", [None, "constant"])

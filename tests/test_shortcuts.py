@@ -159,6 +159,15 @@ def test_a_small_graph_serves_narrow_and_wide_features_in_any_order(adapter, edg
         close(out, first.setdefault(width, out), 0 if adapter.device == "cpu" else 1e-9)
 
 
+@pytest.mark.parametrize("variant", ["laplacian_sym", "laplacian_rw"])
+def test_at_a_lambda_of_two_the_loops_are_not_set_apart(variant, no_shortcut):
+    edges = torch.tensor([[0, 0, 0, 1, 2], [0, 0, 1, 1, 1]])  # node 3 has no edges
+    with mock.patch("gcn_ext.graph.numpy_edges.NumpyEdges.zero_loops", side_effect=AssertionError):
+        found = Graph(edges, num_nodes=4).scaled_laplacian(variant).to_dense()
+    wanted = Graph(edges, num_nodes=4).operator(variant).to_dense() - torch.eye(4)
+    close(found, wanted, 1e-6)
+
+
 @pytest.mark.parametrize("widths", [(500, 200), (200, 500)])
 def test_large_weights_on_few_nodes_are_not_copied(adapter, widths):
     layer, (_, ids, weight) = adapter.cheb(*widths, 3, variant="laplacian"), random_graph()

@@ -3,8 +3,23 @@
 import torch
 
 from gcn_ext.core.conventions import Convention
-from gcn_ext.core.normalise import Factors
-from gcn_ext.core.protocols import Scalar
+from gcn_ext.core.normalise import Factors, normalise
+from gcn_ext.core.protocols import EdgesLike, Scalar, Values
+
+
+def scaled_laplacian(
+    edges: EdgesLike,
+    weight: Values,
+    rule: Convention,
+    dtype: torch.dtype,
+    lambda_max: float,
+    check: bool = False,
+) -> Factors:
+    """L̃ for one λ. At λ = 2, a normalised L's identity cancels, and self-loops stay as edges."""
+    if not (lambda_max == 2 and rule.dst_power and rule.loops == "keep"):
+        return rescale(normalise(edges, weight, rule, dtype, None, check), lambda_max)
+    M = normalise(edges, weight, rule._replace(laplacian=False), dtype, None, check)
+    return Factors(M.values, -M.dst_divisor, M.src_divisor)
 
 
 def rescale(L: Factors, lambda_max: Scalar) -> Factors:

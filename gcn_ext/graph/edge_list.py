@@ -7,7 +7,6 @@ from torch import Tensor
 from gcn_ext.core.protocols import Kind, Side, Values
 from gcn_ext.core.scatter import axis, column, concatenate, gather, scatter_max, scatter_sum
 from gcn_ext.graph.edges import Edges
-from gcn_ext.graph.numpy_edges import Array, NumpyEdges
 from gcn_ext.runtime.autograd import remember
 from gcn_ext.runtime.mode import Mode
 
@@ -34,12 +33,6 @@ class EdgeList(Edges):
         (self.num_src, self.num_dst), self.size = sizes, src.shape[0]
         self.num_rows, self.kind, self.device, self.memo = self.num_src, kind, src.device, {}
         self.has_loops, self.checked, self.on_host = has_loops, checked, on_host
-
-    @staticmethod
-    def from_numpy(src: Array, dst: Array, like: NumpyEdges) -> "EdgeList":
-        """A copy with 64-bit ids, which torch scatters by."""
-        ends = torch.from_numpy(src.astype(np.int64)), torch.from_numpy(dst.astype(np.int64))
-        return EdgeList(*ends, (like.num_src, like.num_dst), like.kind, like.has_loops)
 
     def ones(self, dtype: torch.dtype) -> Tensor:
         return torch.ones(self.size, dtype=dtype, device=self.device)

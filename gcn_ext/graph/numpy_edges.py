@@ -22,10 +22,8 @@ NUMPY_TYPES = {torch.float32: np.float32, torch.float64: np.float64}
 ID_TYPES = {torch.int64: np.uint64, torch.int32: np.uint32}
 
 
-def read_edges(
-    ids: tuple[Tensor, ...], reverse: bool, sizes: tuple[int, int], kind: Kind
-) -> "NumpyEdges | None":
-    """A copy of one [2, E] tensor or its two rows. It is None if some id may be out of range."""
+def read_ids(ids: tuple[Tensor, ...], reverse: bool, sizes: tuple[int, int]) -> Array | None:
+    """The two rows of `ids`, one after the other. It is None if some id may be out of range."""
     if (unsigned := ID_TYPES.get(ids[0].dtype)) is None:
         return None
     both = np.frombuffer(b"".join(map(bytes_of, ids)) if ids[1:] else bytes_of(ids[0]), unsigned)
@@ -33,10 +31,20 @@ def read_edges(
     largest, count = both.item(both.argmax()), len(both) // 2
     if not largest < max(sizes) <= MAX_SIZE - count:
         return None
-    both = both.astype(np.int32)
-    src, dst = (both[count:], both[:count]) if reverse else (both[:count], both[count:])
-    if largest >= min(sizes) and (src[src.argmax()] >= sizes[0] or dst[dst.argmax()] >= sizes[1]):
+    if largest < min(sizes):
+        return both
+    of_fewer = both[:count] if (sizes[0] < sizes[1]) != reverse else both[count:]
+    return both if of_fewer.item(of_fewer.argmax()) < min(sizes) else None
+
+
+def read_edges(
+    ids: tuple[Tensor, ...], reverse: bool, sizes: tuple[int, int], kind: Kind
+) -> "NumpyEdges | None":
+    """A copy of one [2, E] tensor or its two rows, if `read_ids` takes them."""
+    if (both := read_ids(ids, reverse, sizes)) is None:
         return None
+    both, count = both.astype(np.int32), len(both) // 2
+    src, dst = (both[count:], both[:count]) if reverse else (both[:count], both[count:])
     return NumpyEdges(src, dst, sizes, kind)
 
 

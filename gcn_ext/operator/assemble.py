@@ -10,7 +10,7 @@ from gcn_ext import checks
 from gcn_ext.core.conventions import Convention
 from gcn_ext.core.normalise import normalise
 from gcn_ext.core.scatter import column
-from gcn_ext.core.spectrum import rescale
+from gcn_ext.core.spectrum import rescale, scaled_laplacian
 from gcn_ext.graph import cache
 from gcn_ext.graph.graph import Graph
 from gcn_ext.graph.weights import is_constant
@@ -94,12 +94,13 @@ def assemble(graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> Ma
     # NumPy is the faster on a small graph, but it takes only constants of one dimension.
     is_simple = weight is None or (graph.matrices is not None and weight.ndim == 1)
     small = edges.in_numpy if is_simple and degree is None else None
-    if small is not None and weight is not None:
-        factors = normalise(small, weight.numpy(), rule, dtype, None, signed)
-    else:
-        factors = normalise(small or edges, weight, rule, dtype, degree, signed and mode.readable)
+    values = weight.numpy() if small and weight is not None else weight
+    check = signed and mode.readable
     if isinstance(lambda_max, float):
-        factors, lambda_max = rescale(factors, refuse_tiny(lambda_max, dtype)), None
+        value, lambda_max = refuse_tiny(lambda_max, dtype), None
+        factors = scaled_laplacian(small or edges, values, rule, dtype, value, check)
+    else:
+        factors = normalise(small or edges, values, rule, dtype, degree, check)
 
     matrix = Matrix(edges, dtype, factors)
     if lambda_max is not None:

@@ -58,7 +58,7 @@ def choose_shortcut(
     if type(x) is not Tensor or x.layout is not torch.strided or dtype not in NUMPY_TYPES:
         return None
     # The shortcut takes batch dimensions edge by edge.
-    if is_large(x) or (x.ndim != 2 and not _has_few_messages(edges, x)):
+    if x.ndim != 2 and not _has_few_messages(edges, x):
         return None
     if private.is_any_autocast_on() or not (weight is None or _is_usual(weight, edges, x)):
         return None
@@ -70,6 +70,8 @@ def choose_shortcut(
     # On narrow features, the built-in would finish with a new graph before we had sorted it.
     if messages < edges * _SORTS_FROM and numpy_matrix.HAS_UNSORTED:
         return "unsorted"
+    if is_large(x):
+        return None
     is_small = edges < SHORTCUT_BELOW and not _is_nearly_complete(edges, *sizes)
     return "sorted" if is_small else None
 
@@ -102,7 +104,7 @@ def choose_route(M: "BoundOperator", x: Tensor) -> Route:
     per_feature = values is not None and edges.is_per_feature(values)
     if mode.kernel == "cpu" and not per_feature:
         if not matrix.reused and _is_tiny(M, x):
-            return plain
+            return plain_prepared
         if _is_nearly_complete(edges.size, edges.num_src, edges.num_dst):
             return dense_list
     if values is not None and (per_feature or x.numel() < 2 * values.numel()):

@@ -13,7 +13,7 @@ from gcn_ext.graph import cache
 from gcn_ext.graph import ids as reading
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.ids import Ids
-from gcn_ext.graph.numpy_edges import Array, NumpyEdges, read_edges
+from gcn_ext.graph.numpy_edges import Array, NumpyEdges, read_edges, read_ids
 from gcn_ext.graph.weights import read_usual_weight
 from gcn_ext.operator.assemble import MOST_MATRICES
 from gcn_ext.operator.routes import Shortcut, choose_shortcut
@@ -31,19 +31,18 @@ def read_graph(
     (tensors, form, sizes, kind, _, _), dtype = ids, x.dtype
     if not sizes or not (route := choose_shortcut(tensors[-1], sizes, weight, x, mode, lean_width)):
         return None
+    reverse = form == "dst_src"
+    if route == "per_edge" and weight is not None and mode.readable:
+        if read_usual_weight(weight) is None or read_ids(tensors, reverse, sizes) is None:
+            return None
+        mode = mode.unchecked()  # too little could be kept to repay a hash
     if not mode.readable:
         return SmallGraph(reading.borrow(ids, mode), weight, dtype, route, mode)
-    if route == "per_edge" and weight is not None:  # too little could be kept to repay a hash
-        found = read_edges(tensors, form == "dst_src", sizes, kind)
-        if found is None or read_usual_weight(weight) is None:
-            return None
-        listed = EdgeList.from_numpy(found.src, found.dst, found)
-        return SmallGraph(listed, weight, dtype, route, mode)
 
     def make() -> SmallGraph | None:
         if mode.gpu:
             return SmallGraph(reading.copy(ids, mode, None), None, dtype, route, mode)
-        edges = read_edges(tensors, form == "dst_src", sizes, kind)
+        edges = read_edges(tensors, reverse, sizes, kind)
         return None if edges is None else SmallGraph(edges, None, dtype, route, mode)
 
     key = cache.place(tensors[-1], mode), form, sizes, kind, dtype, route
@@ -86,7 +85,7 @@ class SmallGraph:
         if (found := self.operators.get((rule, lambda_max))) is None:
             if self.route != "per_edge":
                 found = NumpyOperator(self, rule, lambda_max)
-            elif self.weight is not None or not self.mode.caches:
+            elif not self.mode.caches:
                 return PerEdgeOperator(self, rule, lambda_max)
             else:
                 with outside_inference_mode():

@@ -9,7 +9,7 @@ from gcn_ext.core.conventions import Convention
 from gcn_ext.core.normalise import Factors, normalise
 from gcn_ext.core.protocols import Bias, Scalar, Term, Weight
 from gcn_ext.core.scatter import as_dense
-from gcn_ext.core.spectrum import rescale
+from gcn_ext.core.spectrum import scaled_laplacian
 from gcn_ext.core.weights import columns_spared
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.numpy_edges import NumpyEdges
@@ -35,10 +35,10 @@ class SmallOperator:
         self._prepare(graph)
 
     def _find_factors(self) -> Factors:
-        factors = normalise(self.edges, self.weight, self.rule, self.dtype)
+        given = self.edges, self.weight, self.rule, self.dtype
         if self.lambda_max is None:
-            return factors
-        return rescale(factors, refuse_tiny(self.lambda_max, self.dtype))
+            return normalise(*given)
+        return scaled_laplacian(*given, refuse_tiny(self.lambda_max, self.dtype))
 
     def _prepare(self, graph: "SmallGraph") -> None:
         raise NotImplementedError
@@ -107,7 +107,9 @@ class NumpyOperator(SmallOperator):
             edges, entries = self.edges, self.matrix.entries
             src, dst, values = entries or edges.entries(self._find_factors(), self.dtype)
             with outside_inference_mode():
-                self.listed = EdgeList.from_numpy(src, dst, edges), torch.from_numpy(values)
+                ends = torch.from_numpy(src).long(), torch.from_numpy(dst).long()
+                listed = EdgeList(*ends, (edges.num_src, edges.num_dst), edges.kind)
+                self.listed = listed, torch.from_numpy(values)
         return self.listed[0].multiply(self.listed[1], x, transposed)
 
     def multiply(self, x: Tensor, transposed: bool = False) -> Tensor:

@@ -165,8 +165,10 @@ class PyGLayer(Layer, MessagePassing):
         """The layer's greater width, if its built-in does little else than pass messages once."""
         if self._multi_hop or self.variant or self._adds_loops() or vars(self).get("cached"):
             return None
-        # The narrow last layer of a wide model shares the sort of the layers before it.
-        return max(x.shape[-1], vars(self).get("out_channels", 0))
+        # The narrow last layer of a wide model shares the sort of the layers before it. With one
+        # output, it is as fast without.
+        outputs = vars(self).get("out_channels", 0)
+        return 1 if outputs == 1 else max(x.shape[-1], outputs)
 
     def _adds_loops(self) -> bool:
         return getattr(self, "normalize", True) and getattr(self, "add_self_loops", False)
