@@ -137,6 +137,22 @@ def test_later_writes_change_no_gradient_or_raise(edges, weights):
             out.sum().backward()
 
 
+def test_ids_beside_learnable_weights_may_be_written_to():
+    (ours, theirs), (x, ids, weight) = both("no loops", 2, 2), inputs(40, 2)
+    out, wanted = ours(x, ids, weight), theirs(x, ids.clone(), weight)
+    ids.numpy()[0] = 0
+    same_function(out, wanted, [x, weight])
+
+
+def test_one_output_from_a_pair_makes_no_wide_messages():
+    layer, weight = gcn_ext.pyg.GCNConv(256, 1, add_self_loops=False), torch.rand(6000)
+    ids = torch.stack([torch.randint(3000, (6000,)), torch.randint(10, (6000,))])
+    x = torch.randn(3000, 256), torch.randn(10, 1)
+    with allocations() as used:
+        layer(x, ids, weight.requires_grad_()).sum().backward()
+    assert used["largest"] < 4 * 6000 * 256
+
+
 @pytest.mark.parametrize("weights", ["constant", "learnable"])
 def test_bad_ids_and_weights_are_named(weights):
     (ours, _), (x, ids, weight) = both("unnormalised", 1, 1), inputs(40_000, 1, weights)

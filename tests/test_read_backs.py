@@ -526,6 +526,13 @@ class TestSmallGraphs:
                 same_function(ours(x, edges, weight), wanted, [x, weight], 1e-4)
 
     @pytest.mark.pyg
+    def test_a_hook_adds_no_wait_for_a_second_reading(self):
+        layer, given = gcn_ext.pyg.GCNConv(4, 4), (torch.randn(N, 4), drawn()[0])
+        layer.register_message_forward_hook(lambda *_: None)
+        layer(*given)
+        assert len(tally(layer, *given).waits) == 1
+
+    @pytest.mark.pyg
     def test_a_bad_id_is_our_error_if_a_wait_is_free_and_otherwise_torchs(self):
         x, edges = torch.randn(3, 2), torch.tensor([[0, 1], [1, -1]])
         with pytest.raises(IndexError, match="refers to node -1"):

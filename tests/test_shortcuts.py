@@ -168,6 +168,18 @@ def test_at_a_lambda_of_two_the_loops_are_not_set_apart(variant, no_shortcut):
     close(found, wanted, 1e-6)
 
 
+@pytest.mark.pyg
+@pytest.mark.parametrize("weight", [None, torch.tensor([1.0, 2, 3, 4])], ids=str)
+@pytest.mark.parametrize("last", [0, 2], ids=["no loops", "a loop"])
+def test_a_hook_sees_the_same_messages_at_a_lambda_of_two(last, weight):
+    layer, seen = gcn_ext.pyg.ChebConv(2, 2, 2, variant="laplacian_sym"), []
+    layer.register_message_forward_hook(lambda _, __, messages: seen.append(messages))
+    x, edges = torch.randn(4, 2), torch.tensor([[0, 1, 1, 2], [1, 0, 2, last]])
+    for lambda_max in 2.0, torch.tensor([2.0]):
+        layer(x, edges, weight, lambda_max=lambda_max)
+    close(*seen, 1e-6)
+
+
 @pytest.mark.parametrize("widths", [(500, 200), (200, 500)])
 def test_large_weights_on_few_nodes_are_not_copied(adapter, widths):
     layer, (_, ids, weight) = adapter.cheb(*widths, 3, variant="laplacian"), random_graph()

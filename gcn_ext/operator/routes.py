@@ -62,13 +62,14 @@ def choose_shortcut(
         return None
     if private.is_any_autocast_on() or not (weight is None or _is_usual(weight, edges, x)):
         return None
-    messages = math.inf if lean_width is None else edges * lean_width
-    if mode.gpu:  # on many messages, `plain` is faster, as it scales the nodes and not the edges
-        return "per_edge" if mode.readable or messages < _PIECE else None
+    width = math.inf if lean_width is None else lean_width
+    if mode.gpu:
+        # With no matrix kept, `plain` is the faster on many messages, as it scales only the nodes.
+        return "per_edge" if mode.caches or edges * width < _PIECE else None
     if weight is not None and not is_constant(weight):
-        return "per_edge" if messages < _LEARNABLE_BELOW else None
+        return "per_edge" if edges * width < _LEARNABLE_BELOW else None
     # On narrow features, the built-in would finish with a new graph before we had sorted it.
-    if messages < edges * _SORTS_FROM and numpy_matrix.HAS_UNSORTED:
+    if width < _SORTS_FROM and numpy_matrix.HAS_UNSORTED:
         return "unsorted"
     if is_large(x):
         return None

@@ -2,7 +2,7 @@
 
 Its time would otherwise go into Python, or into a sort. It has the same normalisation, filters and
 cache as any call, but makes no `Graph` or `BoundOperator`. `routes.choose_shortcut` says which
-calls are usual. Bad ids and weights get the errors of the general way.
+calls are usual. It checks what the general way would, and gives the same errors.
 """
 
 import torch
@@ -35,7 +35,8 @@ def read_graph(
     if route == "per_edge" and weight is not None and mode.readable:
         if read_usual_weight(weight) is None or read_ids(tensors, reverse, sizes) is None:
             return None
-        mode = mode.unchecked()  # too little could be kept to repay a hash
+        # Too little could be kept to repay a hash, so this copy serves one call.
+        ids, mode = Ids(tuple(map(torch.clone, tensors)), *ids[1:]), mode.unchecked()
     if not mode.readable:
         return SmallGraph(reading.borrow(ids, mode), weight, dtype, route, mode)
 
@@ -45,6 +46,7 @@ def read_graph(
         edges = read_edges(tensors, reverse, sizes, kind)
         return None if edges is None else SmallGraph(edges, None, dtype, route, mode)
 
+    # On a GPU it has no weights, so its degrees are exact and also serve deterministic mode.
     key = cache.place(tensors[-1], mode), form, sizes, kind, dtype, route
     graph = cache.get(key, tensors, tensors[-1:], make, mode)
     return graph if graph is None or weight is None else graph.with_weight(weight)

@@ -150,25 +150,25 @@ class PyGLayer(Layer, MessagePassing):
     ) -> small.SmallGraph | None:
         if type(given) is not Tensor or given.layout is not torch.strided:
             return None
-        if given.shape[:-1] != (2,):
+        if given.shape[:-1] != (2,) or hooks.observed(self, False):
             return None
         sizes = (n := x.shape[-2]), n if pair is None or pair.num_dst is None else pair.num_dst
         form: Form = "src_dst" if self.flow == "source_to_target" else "dst_src"
         ids = Ids((given,), form, sizes, "bipartite" if pair else "square")
-        graph = small.read_graph(ids, weight, x, mode, self._lean_width(x))
-        # Hooks are rare, and a call that is declined for its size looks for them later anyway.
-        return graph if graph and hooks.observed(self, False) is None else None
+        return small.read_graph(ids, weight, x, mode, self._lean_width(x, pair))
 
     # A module is slow to say that it lacks an attribute, so options are looked up in `vars`.
 
-    def _lean_width(self, x: Tensor) -> int | None:
-        """The layer's greater width, if its built-in does little else than pass messages once."""
+    def _lean_width(self, x: Tensor, pair: Pair | None) -> int | None:
+        """The layer's greater width, if its built-in does little else than pass messages once.
+
+        So the narrow last layer of a wide model shares the sort of the layers before it. With one
+        output it is as fast unsorted, except on a pair, which may be propagated before the weight.
+        """
         if self._multi_hop or self.variant or self._adds_loops() or vars(self).get("cached"):
             return None
-        # The narrow last layer of a wide model shares the sort of the layers before it. With one
-        # output, it is as fast without.
         outputs = vars(self).get("out_channels", 0)
-        return 1 if outputs == 1 else max(x.shape[-1], outputs)
+        return 1 if outputs == 1 and not pair else max(x.shape[-1], outputs)
 
     def _adds_loops(self) -> bool:
         return getattr(self, "normalize", True) and getattr(self, "add_self_loops", False)

@@ -24,9 +24,11 @@ def through_propagate(M: BoundOperator, layer: AnyLayer, as_matrix: bool) -> Bou
     values, dst, src, diagonal = whole.factors
     if diagonal is not None:
         diagonal = whole.diagonal()
-        if edges.has_loops:  # the diagonal stands for them
-            edges, places = edges.without_loops()
-            values = gather(values, places)
+    elif rule.laplacian:  # its identity has cancelled, at λ = 2
+        diagonal = whole.loop_shares(M.graph.weight, last=False)
+    if diagonal is not None and edges.has_loops:  # the diagonal stands for them
+        edges, places = edges.without_loops()
+        values = None if values is None else gather(values, places)
     if layer.explain and (mask := layer._edge_mask) is not None:
         edges.require_whole("An explainer")
         mask = checks.vector("edge_mask", mask, whole.edges.size, "edge", edges.device)

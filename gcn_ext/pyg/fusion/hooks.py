@@ -71,7 +71,7 @@ def _swap(layer: AnyLayer, edge_index: Any, kwargs: dict[str, Any]) -> dict[str,
     mode = find_mode(edge_index.device)
     if not mode.caches or mode.kernel == "per_edge":
         return "it is traced or transformed, or its device has no sparse kernel that may be used"
-    if costs.is_small(edges := edge_index.numel() // 2, mode):
+    if (edges := edge_index.numel() // 2) < costs.MIN_EDGES and not mode.forced:
         return costs.SMALL
     if (gathered := getattr(layer, "_user_args", None)) is None or not private.CAN_STAND_IN:
         return _UNKNOWN
