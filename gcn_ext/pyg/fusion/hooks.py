@@ -80,21 +80,23 @@ def _swap(layer: AnyLayer, edge_index: Any, kwargs: dict[str, Any]) -> dict[str,
     for name, value in kwargs.items():
         if f"{name}_j" not in gathered and f"{name}_i" not in gathered:
             continue
-        value = with_originals(value)  # a layer may hand its own features on to an inner one
-        parts = value if type(value) in (tuple, list) else [value]
+        is_pair = type(value) in (tuple, list)
+        # A layer may hand its own `Features` on to an inner one.
+        parts = [p.original if type(p) is Features else p for p in (value if is_pair else [value])]
         if not (tensors := [part for part in parts if _can_stand_in(part, dim)]):
             continue
-        x, nodes = tensors[0], max(tensor.size(dim) for tensor in tensors)
+        x, other, shape = tensors[0], tensors[-1], tensors[0].shape
         # Features of [nodes, heads, channels] are likely to get a factor for each head.
-        width, heads = x.numel() // x.size(dim), x.shape[dim % x.ndim + 1 : -1].numel()
-        trains = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+        width, heads = shape.numel() // shape[dim], shape[dim % x.ndim + 1 : -1].numel()
+        nodes = max(shape[dim], other.shape[dim])
+        trains = torch.is_grad_enabled() and (x.requires_grad or other.requires_grad)
         reason = costs.reason_not_to_fuse(edges, nodes, width, heads, trains, mode)
         if not (reason := reason or _reason_to_leave(layer)):
             new = [
                 Features.of(part, layer, mode) if _can_stand_in(part, dim) else part
                 for part in parts
             ]
-            swapped[name] = type(value)(new) if parts is value else new[0]
+            swapped[name] = type(value)(new) if is_pair else new[0]
     return swapped or reason or "it gathers no features of neighbours"
 
 
