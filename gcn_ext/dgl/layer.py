@@ -72,12 +72,11 @@ class DGLLayer(Layer):
     ) -> small.SmallGraph | None:
         if not isinstance(given, dgl.DGLGraph):
             return None
-        ids = read_ids(given, mode)
-        if ids.form != "src_dst" or ids.sizes is None or ids.sizes[0] != x.shape[-2]:
+        tensors, form, sizes, kind, *_ = read_ids(given, mode)
+        if form != "src_dst" or sizes is None or sizes[0] != x.shape[-2]:
             return None
-        if pair and ids.kind == "square":
-            ids = ids._replace(kind="bipartite")
-        graph = small.read_graph(ids, weight, x, mode)
+        kind = "bipartite" if pair and kind == "square" else kind
+        graph = small.read_graph(tensors, form, sizes, kind, weight, x, mode)
         return None if graph is None or self._refuses(graph) else graph
 
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:

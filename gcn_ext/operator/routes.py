@@ -71,10 +71,8 @@ def choose_shortcut(
     # On narrow features, the built-in would finish with a new graph before we had sorted it.
     if width < _SORTS_FROM and numpy_matrix.HAS_UNSORTED:
         return "unsorted"
-    if is_large(x):
-        return None
-    is_small = edges < SHORTCUT_BELOW and not _is_nearly_complete(edges, *sizes)
-    return "sorted" if is_small else None
+    is_small = edges < SHORTCUT_BELOW and not is_large(x)
+    return "sorted" if is_small and not _is_nearly_complete(edges, *sizes) else None
 
 
 def choose_route(M: "BoundOperator", x: Tensor) -> Route:

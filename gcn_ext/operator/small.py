@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from gcn_ext.core.conventions import Convention
+from gcn_ext.core.protocols import Kind
 from gcn_ext.graph import cache
-from gcn_ext.graph import ids as reading
 from gcn_ext.graph.edge_list import EdgeList
-from gcn_ext.graph.ids import Ids
+from gcn_ext.graph.ids import Form, Ids, borrow, copy
 from gcn_ext.graph.numpy_edges import Array, NumpyEdges, read_edges, read_ids
 from gcn_ext.graph.weights import read_usual_weight
 from gcn_ext.operator.assemble import MOST_MATRICES
@@ -25,30 +25,37 @@ _MOST_WEIGHTS = 2  # sets for one graph; with one matrix, each takes up to 24 by
 
 
 def read_graph(
-    ids: Ids, weight: Tensor | None, x: Tensor, mode: Mode, lean_width: int | None = None
+    ids: tuple[Tensor, ...],
+    form: Form,
+    sizes: tuple[int, int],
+    kind: Kind,
+    weight: Tensor | None,
+    x: Tensor,
+    mode: Mode,
+    lean_width: int | None = None,
 ) -> "SmallGraph | None":
     """The graph of `ids`, which are one [2, E] tensor or its two rows, if this call is usual."""
-    (tensors, form, sizes, kind, _, _), dtype = ids, x.dtype
-    if not sizes or not (route := choose_shortcut(tensors[-1], sizes, weight, x, mode, lean_width)):
+    if (route := choose_shortcut(ids[-1], sizes, weight, x, mode, lean_width)) is None:
         return None
-    reverse = form == "dst_src"
+    reverse, dtype = form == "dst_src", x.dtype
     if route == "per_edge" and weight is not None and mode.readable:
-        if read_usual_weight(weight) is None or read_ids(tensors, reverse, sizes) is None:
+        if read_usual_weight(weight) is None or read_ids(ids, reverse, sizes) is None:
             return None
         # Too little could be kept to repay a hash, so this copy serves one call.
-        ids, mode = Ids(tuple(map(torch.clone, tensors)), *ids[1:]), mode.unchecked()
+        ids, mode = tuple(map(torch.clone, ids)), mode.unchecked()
     if not mode.readable:
-        return SmallGraph(reading.borrow(ids, mode), weight, dtype, route, mode)
+        return SmallGraph(borrow(Ids(ids, form, sizes, kind), mode), weight, dtype, route, mode)
 
     def make() -> SmallGraph | None:
         if mode.gpu:
-            return SmallGraph(reading.copy(ids, mode, None), None, dtype, route, mode)
-        edges = read_edges(tensors, reverse, sizes, kind)
+            copied = copy(Ids(ids, form, sizes, kind), mode, None)
+            return SmallGraph(copied, None, dtype, route, mode)
+        edges = read_edges(ids, reverse, sizes, kind)
         return None if edges is None else SmallGraph(edges, None, dtype, route, mode)
 
     # On a GPU it has no weights, so its degrees are exact and also serve deterministic mode.
-    key = cache.place(tensors[-1], mode), form, sizes, kind, dtype, route
-    graph = cache.get(key, tensors, tensors[-1:], make, mode)
+    key = cache.place(ids[-1], mode), form, sizes, kind, dtype, route
+    graph = cache.get(key, ids, ids[-1:], make, mode)
     return graph if graph is None or weight is None else graph.with_weight(weight)
 
 

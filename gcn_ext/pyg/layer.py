@@ -11,9 +11,9 @@ from torch_geometric.utils import spmm
 
 from gcn_ext import checks
 from gcn_ext.core.conventions import VARIANTS
-from gcn_ext.core.protocols import Weight
+from gcn_ext.core.protocols import Kind, Weight
 from gcn_ext.graph.graph import Graph
-from gcn_ext.graph.ids import Form, Ids
+from gcn_ext.graph.ids import Form
 from gcn_ext.kernels.sparse import csr
 from gcn_ext.kernels.sparse.backend import Backend
 from gcn_ext.nn.drop_in import AnyLayer
@@ -154,8 +154,9 @@ class PyGLayer(Layer, MessagePassing):
             return None
         sizes = (n := x.shape[-2]), n if pair is None or pair.num_dst is None else pair.num_dst
         form: Form = "src_dst" if self.flow == "source_to_target" else "dst_src"
-        ids = Ids((given,), form, sizes, "bipartite" if pair else "square")
-        return small.read_graph(ids, weight, x, mode, self._lean_width(x, pair))
+        kind: Kind = "bipartite" if pair else "square"
+        width = self._lean_width(x, pair)
+        return small.read_graph((given,), form, sizes, kind, weight, x, mode, width)
 
     # A module is slow to say that it lacks an attribute, so options are looked up in `vars`.
 
