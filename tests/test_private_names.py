@@ -28,6 +28,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint
 
 import gcn_ext
+from gcn_ext.runtime import private
 
 WHEN = "forward_pre", "forward", "backward_pre", "backward"
 STAGES = "propagate", "message", "aggregate", "message_and_aggregate"
@@ -242,6 +243,13 @@ def test_without_a_tensors_version_a_stale_operator_is_still_refused():
     assert asked
 
 
+def test_without_torchs_flag_an_export_is_still_recognised(monkeypatch):
+    monkeypatch.delattr(torch.compiler, "_is_exporting_flag", raising=False)
+    for answer in False, True:
+        monkeypatch.setattr(private, "_may_be_exporting", lambda answer=answer: answer)
+        assert private.is_exporting() is answer
+
+
 def test_every_private_name_in_the_source_is_listed_here():
     used, own = set(), set()
     for file in Path(gcn_ext.__file__).parent.rglob("*.py"):
@@ -261,13 +269,14 @@ def test_every_private_name_in_the_source_is_listed_here():
     listed = set(re.findall(r"\w+", str([IN_MODULES, OPTIONAL, NEEDED])))
     foreign = {name for name in used - own if re.match("_[^_]", name)}
     # A named tuple's are public, and test_twins.py saves and loads without `_metadata`.
-    # test_pyg_fusion.py covers the next three. Without the last two, `use_kernel` does not reach
-    # a checkpoint's second run on a GPU.
+    # The two tests above cover the next two, and test_pyg_fusion.py the three after those. Without
+    # the last two, `use_kernel` does not reach a checkpoint's second run on a GPU.
     assert foreign - listed == {
         "_make",
         "_replace",
         "_metadata",
         "_version",
+        "_is_exporting_flag",
         "_make_wrapper_subclass",
         "_set_storage_data_ptr_access_error_msg",
         "_cdata",

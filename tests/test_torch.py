@@ -196,6 +196,19 @@ def test_compile(adapter, kind, learnable):
 
 @recent
 @pytest.mark.pyg
+def test_compiled_code_is_fused_although_torch_may_call_it_an_export(monkeypatch):
+    """torch 2.11 does."""
+    monkeypatch.setattr("gcn_ext.runtime.private._may_be_exporting", lambda: True)
+    graph, traces = random_graph(), []
+    layer = torch.compile(
+        LAYERS["gcn"](Adapter("pyg")), backend=lambda trace, _: traces.append(trace.code) or trace
+    )
+    layer(graph.features(3), graph.edge_index)
+    assert "gcn_ext.propagate" in traces[0]
+
+
+@recent
+@pytest.mark.pyg
 @pytest.mark.parametrize("kind", ["gcn", "cheb"])
 def test_compiled_code_does_not_call_to_dense_on_dense_features(kind):
     """In torch 2.11, that call drops their gradient."""

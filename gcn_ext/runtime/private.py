@@ -28,7 +28,7 @@ is_compiling: Callable[[], bool] = _find("compiler.is_dynamo_compiling", lambda:
 # The compiler runs some functions as they are, but still traces those that they call. There, this
 # is true although `is_compiling` is not.
 compiler_hook: Callable[[], object] = _find("_C._dynamo.eval_frame.get_eval_frame_callback", bool)
-is_exporting: Callable[[], bool] = _find("compiler.is_exporting", is_compiling)
+_may_be_exporting: Callable[[], bool] = _find("compiler.is_exporting", is_compiling)
 is_jit_tracing: Callable[[], bool] = _find("_C._is_tracing", torch.jit.is_tracing)
 is_in_torch_func: Callable[[], bool] = _find("_C._are_functorch_transforms_active", lambda: True)
 is_any_autocast_on: Callable[[], bool] = _find("_C._is_any_autocast_enabled", lambda: True)
@@ -61,6 +61,11 @@ def forbid_memory_access(tensor: torch.Tensor, message: str) -> None:
     """Make C++ code that asks for the address of its memory raise, if torch can."""
     if _forbid_access is not None:
         _forbid_access(tensor.untyped_storage()._cdata, message)
+
+
+def is_exporting() -> bool:
+    """In torch 2.11, the public function is also true in all code that is being compiled."""
+    return getattr(torch.compiler, "_is_exporting_flag", True) and _may_be_exporting()
 
 
 def is_traced() -> bool:
