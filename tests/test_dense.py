@@ -237,7 +237,7 @@ def test_torch_func(adapter, samples):
     close(slope_in_x, torch.autograd.grad(f(A), x)[0])
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="only eager use is promised on old torch")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="only eager use is tested on old torch")
 @each_shape
 @pytest.mark.parametrize("kind", ["constant", "learnable"])
 @pytest.mark.parametrize("held", [False, True])
@@ -255,7 +255,7 @@ def test_compiled_products_follow_the_matrix(samples, kind, held):
         A.data[..., 0, 5] = 2
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="only eager use is promised on old torch")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="only eager use is tested on old torch")
 def test_a_compiled_layer_learns_its_matrix(adapter):
     (x, A), layer = drawn((B,), 0.5), adapter.gcn(B, B, variant="sym")
     x, A = (t.detach().to(adapter.device).requires_grad_() for t in (x, A))

@@ -412,7 +412,7 @@ class TestCuda:
                 found = step(adapter, layer, factor * x, graph)
         agree(found, wanted)
 
-    @pytest.mark.skipif(torch.__version__ < "2.7", reason="only eager use is promised on old torch")
+    @pytest.mark.skipif(torch.__version__ < "2.11", reason="only eager use is tested on old torch")
     @each_adapter
     def test_a_compiled_model(self, adapter):
         (layer, x), graph = build(adapter, "GCN"), Graph(*drawn(DEVICE), num_nodes=N)

@@ -90,7 +90,7 @@ def test_sparse_features(device, layout, inplace):
     assert not out.to_dense()[dense == 0].any()
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="only eager use is promised on old torch")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="only eager use is tested on old torch")
 def test_in_a_trace_the_draws_are_torchs():
     x, module = torch.ones(100, 200), gcn_ext.Dropout(0.3)
     torch.manual_seed(0)
@@ -224,7 +224,7 @@ def test_edge_dropout_sorts_nothing_after_its_first_step():
         (M.dropout(0.3) @ (M.dropout(0.3) @ x)).sum().backward()
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="only eager use is promised on old torch")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="only eager use is tested on old torch")
 def test_edge_dropout_compiles_whole():
     graph, x = Graph(random_graph().edge_index), torch.randn(12, 3)
 

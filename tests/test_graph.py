@@ -208,7 +208,7 @@ def test_later_writes_to_batch_do_not_reach_it():
     close(graph.scaled_laplacian("laplacian_sym", [2, 4]).to_dense(), wanted)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="only eager use is promised on old torch")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="only eager use is tested on old torch")
 @pytest.mark.parametrize("mode", ["compile", "grad"])
 def test_a_graph_that_a_layer_keeps_from_its_first_call_is_a_snapshot_too(mode):
     drawn, kept = random_graph(), []

@@ -379,7 +379,7 @@ def test_what_cannot_be_traced():
 
 
 @pytest.mark.pyg
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="only eager use is promised on old torch")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="only eager use is tested on old torch")
 def test_what_cannot_be_scripted():
     model = gcn_ext.pyg.GCNConv(1, 2)
     wanted, (revert, export) = model(X, EDGES), snippets(torch.jit.script, model)

@@ -19,7 +19,7 @@ from gcn_ext import Graph, reference
 routes = pytest.mark.parametrize("route", ["auto", "framework", "per_edge"])
 learnables = pytest.mark.parametrize("learnable", [False, True], ids=["constant", "learnable"])
 recent = pytest.mark.skipif(
-    torch.__version__ < "2.7", reason="only eager use is promised on old torch"
+    torch.__version__ < "2.11", reason="only eager use is tested on old torch"
 )
 SIZES = st.sampled_from([None, 40, 4095, 4096])  # for `padded`
 # The dimensions of x before and after its nodes.

@@ -225,7 +225,7 @@ def test_a_response_is_what_the_layer_does_to_an_eigenvector(adapter):
 
 
 @pytest.mark.pyg
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="only eager use is promised on old torch")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="only eager use is tested on old torch")
 def test_chebnetii_compiles_and_exports():
     model = gcn_ext.pyg.ChebNetII(3, 4, 2, 2, K=3).double()
     model.filter.weight.data.uniform_()

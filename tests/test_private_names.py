@@ -28,7 +28,6 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint
 
 import gcn_ext
-from gcn_ext.runtime import private
 
 WHEN = "forward_pre", "forward", "backward_pre", "backward"
 STAGES = "propagate", "message", "aggregate", "message_and_aggregate"
@@ -244,6 +243,8 @@ def test_without_a_tensors_version_a_stale_operator_is_still_refused():
 
 
 def test_without_torchs_flag_an_export_is_still_recognised(monkeypatch):
+    from gcn_ext.runtime import private  # not at the top, as `results_without` must import it first
+
     monkeypatch.delattr(torch.compiler, "_is_exporting_flag", raising=False)
     for answer in False, True:
         monkeypatch.setattr(private, "_may_be_exporting", lambda answer=answer: answer)

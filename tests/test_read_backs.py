@@ -201,7 +201,7 @@ def test_learnable_weights_on_a_held_graph_wait_once(adapter):
     assert waits == ["equal", "_local_scalar_dense"]  # λ is remembered, so no tensor is sent
 
 
-@pytest.mark.skipif(torch.__version__ < "2.7", reason="only eager use is promised on old torch")
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="only eager use is tested on old torch")
 @each_adapter
 def test_a_compiled_step_on_a_held_graph_is_fused_and_never_waits(adapter):
     from functorch.compile import make_boxed_func

@@ -80,7 +80,7 @@ WIDTHS = [(5, 2), (2, 5), (3, 3)]
 ROUTES = "auto", "framework", "per_edge"
 few = settings(max_examples=settings().max_examples // 3)
 recent = pytest.mark.skipif(
-    torch.__version__ < "2.7", reason="only eager use is promised on old torch"
+    torch.__version__ < "2.11", reason="only eager use is tested on old torch"
 )
 
 

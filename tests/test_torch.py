@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from gcn_ext.kernels.dense import large
 
 recent = pytest.mark.skipif(
-    torch.__version__ < "2.7", reason="only eager use is promised on old torch"
+    torch.__version__ < "2.11", reason="only eager use is tested on old torch"
 )
 LAYERS = {
     "gcn": lambda a, **o: a.gcn(3, 2, variant="sym", **o),

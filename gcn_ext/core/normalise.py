@@ -53,7 +53,7 @@ def normalise(
         neighbours = d_dst if loops is None else d_dst - loops
         values = scaled_up(edges, values, neighbours, rule, dtype)
 
-    positive = bool(rule.fill) and weight is None and degree is None
+    positive = rule.fill != 0 and weight is None and degree is None
     safe = d_dst if positive or not (a or b) else without_zeros(edges, d_dst, rule)
     dst, src = power(safe, a, check), None
     if b:

@@ -18,7 +18,9 @@ def scaled_laplacian(
     """L̃ for one λ. At λ = 2, a normalised L's identity cancels, and self-loops stay as edges."""
     if not (lambda_max == 2 and rule.dst_power and rule.loops == "keep"):
         return rescale(normalise(edges, weight, rule, dtype, None, check), lambda_max)
-    M = normalise(edges, weight, rule._replace(laplacian=False), dtype, None, check)
+    a, b, fill, loops, _, *rest = rule  # torch 2.7 cannot compile `_replace`
+    adjacency = Convention(a, b, fill, loops, False, *rest)  # type: ignore[arg-type]
+    M = normalise(edges, weight, adjacency, dtype, None, check)
     return Factors(M.values, -M.dst_divisor, M.src_divisor)
 
 

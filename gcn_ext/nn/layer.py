@@ -82,13 +82,14 @@ class Layer(torch.nn.Module):
         if self._multi_hop:
             what = "A layer that walks several steps"
             checks.square(self._graph_argument, graph.edges.kind, what, self._one_set_fix)
-        if (variant := self.variant) is None and self._drop_in is not None:
+        cls = type(self)  # torch 2.7 cannot export a layer that reads these through `self`
+        if (variant := self.variant) is None and cls._drop_in is not None:
             if degree is not None:
                 raise ValueError(
                     "`degree` needs a `variant`. Construct the layer with `variant='sym'`."
                 )
-            return self._drop_in.convention(self, graph)
-        if not (isinstance(variant, str) and variant in self._variants):  # it was assigned later
+            return cls._drop_in.convention(self, graph)
+        if not (isinstance(variant, str) and variant in cls._variants):  # it was assigned later
             self._check_variant(variant)
         return variant_rule(str(variant), graph, degree)
 

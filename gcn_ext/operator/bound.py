@@ -66,11 +66,14 @@ class BoundOperator:
         recipe: Recipe,
         dtype: torch.dtype,
         mode: Mode,
-        builtin: Builtin = NO_BUILTIN,
+        builtin: Builtin | None = None,
         matrix: Matrix | None = None,
         transposed: bool = False,
     ) -> None:
-        self.graph, self.recipe, self.mode, self.builtin = graph, recipe, mode, builtin
+        self.graph, self.recipe, self.mode = graph, recipe, mode
+        self.builtin = (
+            NO_BUILTIN if builtin is None else builtin
+        )  # torch 2.7 traces no such default
         self.dtype, self.traced, self.transposed = sum_dtype(dtype), mode.traced, transposed
         # Compiled code may leave it to a custom operator, which prepares it outside the trace.
         if matrix is None and not mode.compiled:

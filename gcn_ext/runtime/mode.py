@@ -16,7 +16,7 @@ Kernel = Literal["cpu", "gpu", "per_edge"]
 
 # Other subclasses of `Tensor` expect to see each operation, and may lack the ones that kernels use.
 PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
-HAS_CUSTOM_OPS = hasattr(torch.library, "custom_op")  # from torch 2.4
+HAS_CUSTOM_OPS = torch.__version__ >= "2.11"  # code that an older torch compiles runs per edge
 # Edges times features. It suits an H100, and the benchmark's `threshold` suite times both sides.
 GPU_FUSES_FROM = 2**26
 
@@ -109,9 +109,6 @@ def sizes_satisfy(condition: bool) -> bool:
     """A comparison of sizes in compiled code. It is false if those depend on a tensor's values."""
     from torch.fx.experimental import symbolic_shapes  # which is slow to import
 
-    # Before torch 2.8, it is false for all sizes that may vary.
-    if not hasattr(symbolic_shapes, "guard_or_false"):
-        return symbolic_shapes.statically_known_true(condition)
     return symbolic_shapes.guard_or_false(condition)
 
 
