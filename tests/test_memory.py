@@ -125,12 +125,17 @@ def measure():
     return found
 
 
-@functools.cache
-def measured():
+def output_of(script):
+    """The JSON that it prints last. It sees no GPU, so that it can fork."""
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run([sys.executable, __file__], capture_output=True, env=environment)
+    done = subprocess.run([sys.executable, script], capture_output=True, env=environment)
     assert done.returncode == 0, done.stderr.decode()
     return json.loads(done.stdout.splitlines()[-1])
+
+
+@functools.cache
+def measured():
+    return output_of(__file__)
 
 
 @pytest.mark.parametrize("learnable", [False, True])

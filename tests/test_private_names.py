@@ -8,10 +8,8 @@ import contextlib
 import functools
 import importlib
 import json
-import os
 import pkgutil
 import re
-import subprocess
 import sys
 from pathlib import Path
 from unittest import mock
@@ -22,7 +20,7 @@ from adapters import close
 from conftest import INSTALLED
 from scipy.sparse import _sparsetools
 from test_drop_in import LAYERS, PRODUCT, Case, agree, hooks
-from test_memory import forked
+from test_memory import forked, output_of
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import checkpoint
@@ -159,10 +157,7 @@ def results_without(path):
 
 @functools.cache
 def results():
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run([sys.executable, __file__], capture_output=True, env=environment)
-    assert done.returncode == 0, done.stderr.decode()
-    return json.loads(done.stdout.splitlines()[-1])
+    return output_of(__file__)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it relies on fork")

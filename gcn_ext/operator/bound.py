@@ -71,9 +71,8 @@ class BoundOperator:
         transposed: bool = False,
     ) -> None:
         self.graph, self.recipe, self.mode = graph, recipe, mode
-        self.builtin = (
-            NO_BUILTIN if builtin is None else builtin
-        )  # torch 2.7 traces no such default
+        # torch 2.7 cannot compile a named tuple as an argument's default.
+        self.builtin = NO_BUILTIN if builtin is None else builtin
         self.dtype, self.traced, self.transposed = sum_dtype(dtype), mode.traced, transposed
         # Compiled code may leave it to a custom operator, which prepares it outside the trace.
         if matrix is None and not mode.compiled:

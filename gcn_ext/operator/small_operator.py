@@ -82,9 +82,8 @@ class PerEdgeOperator(SmallOperator):
     edges: EdgeList
 
     def _prepare(self, graph: "SmallGraph") -> None:
-        self.listed, self.entries = Matrix(
-            self.edges, self.dtype, self._find_factors()
-        ).as_one_list()
+        matrix = Matrix(self.edges, self.dtype, self._find_factors())
+        self.listed, self.entries = matrix.as_one_list()
 
     def per_edge(self, x: Tensor, transposed: bool = False) -> Tensor:
         return self.listed.multiply(self.entries, x, transposed)

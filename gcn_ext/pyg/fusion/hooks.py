@@ -80,9 +80,8 @@ def _swap(layer: AnyLayer, edge_index: Any, kwargs: dict[str, Any]) -> dict[str,
     for name, value in kwargs.items():
         if f"{name}_j" not in gathered and f"{name}_i" not in gathered:
             continue
-        is_pair = type(value) in (tuple, list)
-        # A layer may hand its own `Features` on to an inner one.
-        parts = [p.original if type(p) is Features else p for p in (value if is_pair else [value])]
+        value = with_originals(value)  # a layer may hand its own features on to an inner one
+        parts = value if type(value) in (tuple, list) else [value]
         if not (tensors := [part for part in parts if _can_stand_in(part, dim)]):
             continue
         x, other, shape = tensors[0], tensors[-1], tensors[0].shape
@@ -96,7 +95,7 @@ def _swap(layer: AnyLayer, edge_index: Any, kwargs: dict[str, Any]) -> dict[str,
                 Features.of(part, layer, mode) if _can_stand_in(part, dim) else part
                 for part in parts
             ]
-            swapped[name] = type(value)(new) if is_pair else new[0]
+            swapped[name] = type(value)(new) if parts is value else new[0]
     return swapped or reason or "it gathers no features of neighbours"
 
 
