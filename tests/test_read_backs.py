@@ -465,7 +465,7 @@ def test_the_thread_of_a_gpus_backward_pass_sees_the_choice_of_kernel():
 
 @pytest.mark.skipif(torch.__version__ < "2.4", reason="older torch does not ask by device")
 def test_a_torch_without_autocast_on_mps_is_not_asked_if_it_is_on():
-    on_mps = SimpleNamespace(is_cpu=False, is_meta=False, device=torch.device("mps"))
+    on_mps = SimpleNamespace(is_cpu=False, is_cuda=False, is_meta=False, device=torch.device("mps"))
     with mock.patch.object(torch.amp, "is_autocast_available", return_value=False):
         with mock.patch.object(torch, "is_autocast_enabled", side_effect=RuntimeError):
             assert autocast_dtype(on_mps) is None
@@ -524,6 +524,18 @@ class TestSmallGraphs:
                 edges.data[0, :50] = node  # a write that torch does not notice
                 wanted = theirs(x, edges.long(), weight)
                 same_function(ours(x, edges, weight), wanted, [x, weight], 1e-4)
+
+    @pytest.mark.skipif(torch.__version__ < "2.3", reason="no float16 autocast on the CPU")
+    @pytest.mark.pyg
+    @pytest.mark.parametrize("normalize", [False, True])
+    def test_under_float16_autocast_it_applies_the_weight_first_and_sums_in_place(self, normalize):
+        layer = gcn_ext.pyg.GCNConv(4, 8, normalize=normalize)
+        with mock.patch("gcn_ext.operator.bound.prepare", side_effect=AssertionError):
+            with torch.autocast("cpu", torch.float16):
+                found = dict(tally(layer, torch.randn(N, 4), drawn()[0]).operators)
+        assert {t.dtype for t in found["mm"]} == {torch.float16}
+        assert found["scatter_add_"][-1].dtype == torch.float32
+        assert "scatter_add" not in found
 
     @pytest.mark.pyg
     def test_a_hook_adds_no_wait_for_a_second_reading(self):

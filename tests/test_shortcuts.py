@@ -145,6 +145,30 @@ def test_the_shortcut_for_small_graphs_gives_the_general_ways_bits(
         close(*pair, 0 if adapter.device == "cpu" else 1e-4)
 
 
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="no float16 autocast on the CPU")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(("k", "width"), [(0, 2), (0, 5), (3, 2), (3, 5)])
+def test_so_does_it_in_half_precision(adapter, dtype, autocast, k, width):
+    own, (n, edges, weight) = torch.float32 if autocast else dtype, random_graph()
+    layer = adapter.cheb(3, width, k, own) if k else adapter.gcn(3, width, own, variant="sym")
+    x, weight = torch.randn(n, 3, dtype=own, requires_grad=True), weight.float() if k else None
+
+    def step():
+        with torch.autocast(adapter.device, dtype, enabled=autocast):
+            out = adapter(layer, x, edges, weight)
+        return out, *torch.autograd.grad(out.sin().sum(), [x, *layer.parameters()])
+
+    with mock.patch.object(small, "read_graph", return_value=None):
+        wanted = step()
+    with mock.patch.object(bound, "prepare", wraps=bound.prepare) as general:
+        found = step()
+    assert general.called == (k > 0 and adapter.device != "cpu")
+    for ours, other in zip(found, wanted):
+        assert ours.dtype == own
+        close(ours, other, 0 if adapter.device == "cpu" else 2e-2)
+
+
 @pytest.mark.parametrize("edges", [40, 1500])
 def test_a_small_graph_serves_narrow_and_wide_features_in_any_order(adapter, edges):
     """Only few entries on narrow features are multiplied unsorted."""

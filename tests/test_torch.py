@@ -267,12 +267,13 @@ class TestPyG:
 
         close(torch.compile(tangent, backend="aot_eager")(x), tangent(x), 1e-6)
 
-    @pytest.mark.parametrize("dynamic", [False, True])
-    def test_compile_leaves_a_tiny_graph_to_the_compiler(self, dynamic):
-        layer, found = LAYERS["gcn"](Adapter("pyg")), []
+    @pytest.mark.parametrize(("dynamic", "normalize"), [(False, True), (True, True), (True, False)])
+    def test_compile_leaves_a_tiny_graph_to_the_compiler(self, dynamic, normalize):
+        layer, found = Adapter("pyg").gcn(3, 2, normalize=normalize), []
+        sizes = [(12, 40), (500, 20_000)] if normalize else [(500, 20_000), (900, 300_000)]
         keep = lambda module, _: found.append("gcn_ext.propagate" in module.code) or module  # noqa: E731
         compiled = torch.compile(layer, backend=keep, fullgraph=True, dynamic=dynamic)
-        for graph in random_graph(), random_graph(500, 20_000):
+        for graph in [random_graph(*size) for size in sizes]:
             x = graph.features(3)
             close(compiled(x, graph.edge_index), layer(x, graph.edge_index))
         assert found == [False, True]

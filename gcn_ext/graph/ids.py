@@ -38,7 +38,9 @@ def borrow(ids: Ids, mode: Mode) -> EdgeList:
         _check(ends, sizes, ids.name)
     if ends[0].dtype not in (torch.int64, torch.int32):  # torch does not index by narrower integers
         ends = ends[0].long(), ends[1].long()
-    return EdgeList(*ends, sizes, ids.kind)
+    edges = EdgeList(*ends, sizes, ids.kind)
+    edges.plain_ids = mode.eager
+    return edges
 
 
 def copy(ids: Ids, mode: Mode, deferred: DeferredChecks | None) -> EdgeList:

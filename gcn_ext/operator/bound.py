@@ -37,12 +37,38 @@ class Builtin(NamedTuple):
     # Whether it saves its input for the backward pass. If not, a caller may write to that input,
     # as in `h += layer(h, ...)`, so we save it only if we must.
     saves_x: bool = False
+    lean: bool = False  # whether it is compiled, and does little else than pass messages once
 
 
 NO_BUILTIN = Builtin()
 
 
-class BoundOperator:
+class BaseOperator:
+    """The methods of `core.protocols.OperatorLike` that need no graph."""
+
+    commutes = True
+    mode: Mode
+
+    def linear(self, x: Tensor, weight: Weight, bias: Bias = None) -> Tensor:
+        return linear(x, weight, bias, self.mode)
+
+    def linear_of_sums(self, sums: Tensor, weight: Weight, bias: Bias = None) -> Tensor:
+        if isinstance(weight, Tensor):
+            if (dtype := weight.dtype) is torch.float16 or autocast_dtype(sums) is torch.float16:
+                with torch.autocast(sums.device.type, enabled=False):
+                    return linear(sums, weight.to(sums.dtype), bias, self.mode)
+            sums = sums if sums.dtype is dtype else sums.to(dtype)
+        return linear(sums, weight, bias, self.mode)
+
+    def add(self, out: Tensor, a: Scalar, *terms: Term) -> Tensor:
+        return add_terms(out, a, terms, self.mode.eager)
+
+    def _needs_weight_first(self, x: Tensor) -> bool:
+        """Sums may lie outside float16's range, so multiplying them would lose the tensor cores."""
+        return self.mode.gpu and autocast_dtype(x) == torch.float16
+
+
+class BoundOperator(BaseOperator):
     """What a filter is given: `core.protocols.OperatorLike`, which says what each method means.
 
     A layer makes one at each call, and an `Operator` at each product. It checks no argument.
@@ -57,7 +83,6 @@ class BoundOperator:
         transposed: Whether to multiply by its transpose.
     """
 
-    commutes = True
     observer: Route | None = None  # a route that shows each message to hooks or to an explainer
 
     def __init__(
@@ -149,28 +174,13 @@ class BoundOperator:
         if saved == 0 and self.builtin.saves_x and x.requires_grad and edges.decides_alone:
             if self.mode.compiled or (self.mode.eager and is_large(x)):
                 return True
-        # Sums may lie outside float16's range, so multiplying them would lose the tensor cores.
-        return saved > 0 or (self.mode.gpu and autocast_dtype(x) == torch.float16)
-
-    def linear(self, x: Tensor, weight: Weight, bias: Bias = None) -> Tensor:
-        return linear(x, weight, bias, self.mode)
-
-    def linear_of_sums(self, sums: Tensor, weight: Weight, bias: Bias = None) -> Tensor:
-        if isinstance(weight, Tensor):
-            if (dtype := weight.dtype) is torch.float16 or autocast_dtype(sums) is torch.float16:
-                with torch.autocast(sums.device.type, enabled=False):
-                    return linear(sums, weight.to(sums.dtype), bias, self.mode)
-            sums = sums if sums.dtype is dtype else sums.to(dtype)
-        return linear(sums, weight, bias, self.mode)
+        return saved > 0 or self._needs_weight_first(x)
 
     def linear_of_step(self, x: Tensor, weight: Weight, bias: Bias) -> Tensor:
         may_pay = self.builtin.saves_x and self.mode.eager and is_large(x)
         if may_pay and recompute.applies(self, x, weight):
             return recompute.LinearOfStep.apply(x, weight, bias, self)
         return self.linear_of_sums(self.step(x), weight, bias)
-
-    def add(self, out: Tensor, a: Scalar, *terms: Term) -> Tensor:
-        return add_terms(out, a, terms, self.mode.eager)
 
 
 def linear(x: Tensor, weight: Weight, bias: Bias, mode: Mode) -> Tensor:

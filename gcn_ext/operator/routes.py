@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING, Literal, TypeGuard
 import torch
 from torch import Tensor
 
-from gcn_ext.core.scatter import axis, column
-from gcn_ext.graph.numpy_edges import ID_TYPES, NUMPY_TYPES
+from gcn_ext.core.scatter import axis, column, sum_dtype
+from gcn_ext.graph.numpy_edges import ID_TYPES
 from gcn_ext.graph.weights import is_constant
 from gcn_ext.kernels.buffers import is_large
 from gcn_ext.kernels.sparse import cpu, csr, numpy_matrix
 from gcn_ext.kernels.sparse.backend import Backend
 from gcn_ext.operator import batched, custom_ops, dense, product
 from gcn_ext.operator.matrix import Matrix
-from gcn_ext.runtime import private
 from gcn_ext.runtime.mode import PLAIN_TENSORS, Mode, sizes_satisfy
 
 if TYPE_CHECKING:
@@ -52,15 +51,14 @@ def choose_shortcut(
     quick that more calls need the shortcut. It does not ask whether the graph is new, so that
     equal calls give equal bits.
     """
-    edges, dtype = ids.shape[-1], x.dtype
-    if not edges or ids.dtype not in ID_TYPES or ids.device != x.device:
+    if not (edges := ids.shape[-1]) or ids.dtype not in ID_TYPES or ids.device != x.device:
         return None
-    if type(x) is not Tensor or x.layout is not torch.strided or dtype not in NUMPY_TYPES:
+    if type(x) is not Tensor or x.layout is not torch.strided:
         return None
     # The shortcut takes batch dimensions edge by edge.
     if x.ndim != 2 and not _has_few_messages(edges, x):
         return None
-    if private.is_any_autocast_on() or not (weight is None or _is_usual(weight, edges, x)):
+    if weight is not None and not _is_usual(weight, edges, x):
         return None
     width = math.inf if lean_width is None else lean_width
     if mode.gpu:
@@ -127,11 +125,11 @@ def choose_backend(M: "BoundOperator") -> Backend:
 
 
 def _is_usual(weight: object, edges: int, x: Tensor) -> TypeGuard[Tensor]:
-    """Whether it is a plain tensor like `x`, with one number for each edge."""
+    """Whether it is a plain tensor with one number for each edge, in the matrix's dtype."""
     if not (isinstance(weight, Tensor) and type(weight) in PLAIN_TENSORS):
         return False
     found = weight.shape, weight.dtype, weight.layout, weight.device
-    return found == ((edges,), x.dtype, torch.strided, x.device)
+    return found == ((edges,), sum_dtype(x.dtype), torch.strided, x.device)
 
 
 def _is_nearly_complete(edges: int, num_src: int, num_dst: int) -> bool:
@@ -139,13 +137,14 @@ def _is_nearly_complete(edges: int, num_src: int, num_dst: int) -> bool:
     return edges >= _DENSE_FROM and 2 * edges > num_src * num_dst
 
 
-def _has_few_messages(edges: int, x: Tensor) -> bool:
-    """Whether they cost a CPU less than the call of a custom operator or autograd function."""
-    return edges * x.numel() < TINY_BELOW * x.shape[-2]
+def _has_few_messages(edges: int, x: Tensor, times: int = 1) -> bool:
+    """Whether they cost a CPU less than so many calls of a custom operator or autograd function."""
+    return edges * x.numel() < times * TINY_BELOW * x.shape[-2]
 
 
 def _is_tiny(M: "BoundOperator", x: Tensor) -> bool:
-    is_tiny = _has_few_messages(M.graph.edges.size, x)
+    # A lean built-in, once compiled, would finish with a new graph before we had sorted it.
+    is_tiny = _has_few_messages(M.graph.edges.size, x, 16 if M.builtin.lean else 1)
     return not M.mode.gpu and (sizes_satisfy(is_tiny) if M.mode.compiled else is_tiny)
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gcn_ext.core.conventions import Convention
 from gcn_ext.core.protocols import Kind
+from gcn_ext.core.scatter import sum_dtype
 from gcn_ext.graph import cache
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.ids import Form, Ids, borrow, copy
@@ -37,7 +38,7 @@ def read_graph(
     """The graph of `ids`, which are one [2, E] tensor or its two rows, if this call is usual."""
     if (route := choose_shortcut(ids[-1], sizes, weight, x, mode, lean_width)) is None:
         return None
-    reverse, dtype = form == "dst_src", x.dtype
+    reverse, dtype = form == "dst_src", sum_dtype(x.dtype)
     if route == "per_edge" and weight is not None and mode.readable:
         if read_usual_weight(weight) is None or read_ids(ids, reverse, sizes) is None:
             return None

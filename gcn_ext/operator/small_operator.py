@@ -15,7 +15,7 @@ from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.numpy_edges import NumpyEdges
 from gcn_ext.kernels.dense.sums import add_terms
 from gcn_ext.kernels.sparse.numpy_matrix import NumpyMatrix
-from gcn_ext.operator.bound import linear
+from gcn_ext.operator.bound import BaseOperator
 from gcn_ext.operator.lambda_max import refuse_tiny
 from gcn_ext.operator.matrix import Matrix
 from gcn_ext.runtime.autograd import Context, Gradients, is_batched, outside_inference_mode, release
@@ -24,10 +24,10 @@ if TYPE_CHECKING:
     from gcn_ext.operator.small import SmallGraph
 
 
-class SmallOperator:
+class SmallOperator(BaseOperator):
     """The part of `core.protocols.OperatorLike` that `filters.gcn` and `filters.series` use."""
 
-    commutes, traced, per_feature = True, False, False
+    traced = per_feature = False
 
     def __init__(self, graph: "SmallGraph", rule: Convention, lambda_max: float | None) -> None:
         self.edges, self.weight, self.dtype = graph.edges, graph.weight, graph.dtype
@@ -53,8 +53,8 @@ class SmallOperator:
 
     def step(self, x: Tensor, a: Scalar = 1.0, *terms: Term) -> Tensor:
         # `x` may have batch dimensions, or come from an unusual weight or a module in its place.
-        is_usual = type(x) is Tensor and x.ndim == 2 and x.dtype is self.dtype
-        out = self.multiply(x) if is_usual else self.per_edge(as_dense(x).to(self.dtype))
+        x = x if x.dtype is self.dtype else x.to(self.dtype)
+        out = self.multiply(x) if type(x) is Tensor and x.ndim == 2 else self.per_edge(as_dense(x))
         return add_terms(out, a, terms, True) if terms or a != 1 else out
 
     def weight_first(
@@ -62,18 +62,10 @@ class SmallOperator:
     ) -> bool:
         if not isinstance(weight, Tensor):
             return builtin
-        return columns_spared(weight, terms, steps, self.edges) > 0
-
-    def linear(self, x: Tensor, weight: Weight, bias: Bias = None) -> Tensor:
-        return linear(x, weight, bias, self.mode)
-
-    linear_of_sums = linear
+        return columns_spared(weight, terms, steps, self.edges) > 0 or self._needs_weight_first(x)
 
     def linear_of_step(self, x: Tensor, weight: Weight, bias: Bias) -> Tensor:
-        return linear(self.step(x), weight, bias, self.mode)
-
-    def add(self, out: Tensor, a: Scalar, *terms: Term) -> Tensor:
-        return add_terms(out, a, terms, True)
+        return self.linear_of_sums(self.step(x), weight, bias)
 
 
 class PerEdgeOperator(SmallOperator):

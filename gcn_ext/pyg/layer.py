@@ -155,19 +155,22 @@ class PyGLayer(Layer, MessagePassing):
         sizes = (n := x.shape[-2]), n if pair is None or pair.num_dst is None else pair.num_dst
         form: Form = "src_dst" if self.flow == "source_to_target" else "dst_src"
         kind: Kind = "bipartite" if pair else "square"
-        width = self._lean_width(x, pair)
+        width = self._width(x, pair) if self._is_lean() else None
         return small.read_graph((given,), form, sizes, kind, weight, x, mode, width)
 
     # A module is slow to say that it lacks an attribute, so options are looked up in `vars`.
 
-    def _lean_width(self, x: Tensor, pair: Pair | None) -> int | None:
-        """The layer's greater width, if its built-in does little else than pass messages once.
+    def _is_lean(self) -> bool:
+        """Whether its built-in does little else than pass messages once, and so is hard to beat."""
+        return not (
+            self._multi_hop or self.variant or self._adds_loops() or vars(self).get("cached")
+        )
 
-        So the narrow last layer of a wide model shares the sort of the layers before it. With one
-        output it is as fast unsorted, except on a pair, which may be propagated before the weight.
+    def _width(self, x: Tensor, pair: Pair | None) -> int:
+        """Its greater width, so that a wide model's narrow last layer shares the others' sort.
+
+        One output is as fast unsorted, except on a pair, which may be propagated before the weight.
         """
-        if self._multi_hop or self.variant or self._adds_loops() or vars(self).get("cached"):
-            return None
         outputs = vars(self).get("out_channels", 0)
         return 1 if outputs == 1 and not pair else max(x.shape[-1], outputs)
 
@@ -190,7 +193,8 @@ class PyGLayer(Layer, MessagePassing):
 
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:
         if (observed := hooks.observed(self, graph.origin != "edge_index")) is None:
-            builtin = Builtin(self._backend, saves_x=self._builtin_saves_x and self.variant is None)
+            saves_x = self._builtin_saves_x and self.variant is None
+            builtin = Builtin(self._backend, False, saves_x, mode.compiled and self._is_lean())
             return BoundOperator(graph, recipe, dtype, mode, builtin)
         if observed == "matrix" and not self.fuse:  # its built-in had no `message_and_aggregate`
             _inspect(self)

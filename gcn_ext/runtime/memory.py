@@ -1,12 +1,14 @@
 """Read a CPU tensor's bytes, and count the bytes that an object holds."""
 
 import ctypes
+import sys
 
 import numpy as np
 import torch
 from torch import Tensor
 
-_ANY_MEMORY = ctypes.c_char * 2**46  # ctypes would keep a new type for every length that it met
+# The whole address space. Slicing it takes a quarter of the time of a new view from ctypes.
+_MEMORY = memoryview((ctypes.c_ubyte * sys.maxsize).from_address(0))
 _ARRAY_OVERHEAD = 512  # bytes of Python and C++ objects around an array's numbers
 
 
@@ -16,7 +18,7 @@ def bytes_of(values: Tensor) -> memoryview:
     `numpy()` would forbid ever resizing the tensor, which reversible networks do to free memory.
     """
     if (address := values.data_ptr()) and values.is_contiguous() and not values.is_neg():
-        return memoryview(_ANY_MEMORY.from_address(address))[: values.nbytes]
+        return _MEMORY[address : address + values.nbytes]
     if values.numel() and not values.untyped_storage().nbytes():
         raise ValueError("An input's storage has been freed. Restore it before this call.")
     # Autograd's all-zero tensors have no memory, and a negated view's holds other values.

@@ -1,6 +1,7 @@
 """What a call may do, given how torch is running it and on which device."""
 
 import functools
+import operator
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -72,6 +73,7 @@ class Mode(NamedTuple):
 
 _CPU = torch.device("cpu")
 USUAL = Mode(eager=True, readable=True, caches=True, kernel="cpu")
+_type_of = functools.cache(operator.attrgetter("type"))  # a device is slow to spell it out
 _chosen_kernel: ContextVar[str] = ContextVar("gcn_ext_kernel", default="auto")
 
 
@@ -85,7 +87,7 @@ def find_mode(device: torch.device) -> Mode:
     if device == _CPU and chosen == "auto" and not (transformed or watched):
         return USUAL
 
-    kind = device.type
+    kind = _type_of(device)
     if kind != "cpu" and chosen == "auto" and (caller := private.context_of_backward()):
         chosen = caller.get(_chosen_kernel, chosen)  # for a checkpoint's second run
     traced, captured = bool(watched) and private.is_traced(), is_capturing(device)
@@ -102,7 +104,7 @@ def find_mode(device: torch.device) -> Mode:
 
 
 def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+    return _type_of(device) == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def sizes_satisfy(condition: bool) -> bool:
