@@ -78,7 +78,7 @@ def test_a_wide_layer_with_one_output_is_not_sorted():
         (lambda: pyg.GCNConv(16, 2, normalize=False), 16, None),
         (lambda: pyg.APPNP(3, 0.1, normalize=False), 2, None),
         (pyg.LGConv, 7, "constant"),
-        (pyg.LGConv, 2, "learnable"),
+        (pyg.LGConv, 4, "learnable"),
     ],
 )
 def test_other_calls_sort_a_graph_once(layer, width, weights):

@@ -152,7 +152,7 @@ def test_the_shortcut_for_small_graphs_gives_the_general_ways_bits(
 def test_so_does_it_in_half_precision(adapter, dtype, autocast, k, width):
     own, (n, edges, weight) = torch.float32 if autocast else dtype, random_graph()
     layer = adapter.cheb(3, width, k, own) if k else adapter.gcn(3, width, own, variant="sym")
-    x, weight = torch.randn(n, 3, dtype=own, requires_grad=True), weight.float() if k else None
+    x, weight = torch.randn(n, 3, dtype=own, requires_grad=True), weight.to(own) if k else None
 
     def step():
         with torch.autocast(adapter.device, dtype, enabled=autocast):

@@ -254,7 +254,7 @@ class TestPyG:
             edges.data[0, :9] = 4
 
     def test_compile_keeps_the_fused_kernel_but_not_under_a_transform(self):
-        layer, graph = LAYERS["gcn"](Adapter("pyg")).float(), random_graph(300, 1500)
+        layer, graph = LAYERS["gcn"](Adapter("pyg")).float(), random_graph(300, 5000)
         x = torch.randn(300, 3)
         compiled = torch.compile(layer, backend="aot_eager", fullgraph=True)
         compiled(x, graph.edge_index)

@@ -122,4 +122,5 @@ def arma(
             h = act((apart(M.linear_of_sums(M.step(x), first)) + skip).to(x.dtype))
             continue
         h = act(M.step(h, 1.0, (1.0, skip)).to(x.dtype))
-    return h.mean(axis)
+    # The stacks lie side by side, and `mean` is several times as slow across such short rows.
+    return (h.contiguous() if h.size(-1) < 16 else h).mean(axis)

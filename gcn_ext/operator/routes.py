@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Literal, TypeGuard
 import torch
 from torch import Tensor
 
-from gcn_ext.core.scatter import axis, column, sum_dtype
+from gcn_ext.checks import FLOATS
+from gcn_ext.core.scatter import axis, column
 from gcn_ext.graph.numpy_edges import ID_TYPES
 from gcn_ext.graph.weights import is_constant
 from gcn_ext.kernels.buffers import is_large
@@ -31,7 +32,7 @@ Shortcut = Literal["sorted", "unsorted", "per_edge"]
 SHORTCUT_BELOW = 2**15  # edges
 TINY_BELOW = 2**15  # edges times features
 _SORTS_FROM = 7  # features
-_LEARNABLE_BELOW = 2**16  # edges times features
+_LEARNABLE_BELOW = 2**17  # edges times features
 _DENSE_FROM = 4096  # edges
 _PIECE = 2**24  # numbers in the messages that are made at once
 
@@ -78,7 +79,8 @@ def choose_route(M: "BoundOperator", x: Tensor) -> Route:
     mode = M.mode
     if M.observer is not None:
         return M.observer
-    if mode.compiled and _is_tiny(M, x):
+    # A lean built-in, once compiled, would finish with a new graph before we had sorted it.
+    if mode.compiled and _is_tiny(M, x, 16 if M.builtin.lean else 1):
         return plain
     if mode.compiled and M.graph.edges.is_list and custom_ops.takes_recipe(M):
         return custom_ops.multiply_by_recipe
@@ -100,7 +102,7 @@ def choose_route(M: "BoundOperator", x: Tensor) -> Route:
 
     per_feature = values is not None and edges.is_per_feature(values)
     if mode.kernel == "cpu" and not per_feature:
-        if not matrix.reused and _is_tiny(M, x):
+        if not matrix.reused and _is_tiny(M, x, 2):
             return plain_prepared
         if _is_nearly_complete(edges.size, edges.num_src, edges.num_dst):
             return dense_list
@@ -125,11 +127,11 @@ def choose_backend(M: "BoundOperator") -> Backend:
 
 
 def _is_usual(weight: object, edges: int, x: Tensor) -> TypeGuard[Tensor]:
-    """Whether it is a plain tensor with one number for each edge, in the matrix's dtype."""
+    """Whether it is a plain tensor beside `x`, with one float for each edge."""
     if not (isinstance(weight, Tensor) and type(weight) in PLAIN_TENSORS):
         return False
-    found = weight.shape, weight.dtype, weight.layout, weight.device
-    return found == ((edges,), sum_dtype(x.dtype), torch.strided, x.device)
+    found = weight.shape, weight.layout, weight.device
+    return found == ((edges,), torch.strided, x.device) and weight.dtype in FLOATS
 
 
 def _is_nearly_complete(edges: int, num_src: int, num_dst: int) -> bool:
@@ -142,9 +144,8 @@ def _has_few_messages(edges: int, x: Tensor, times: int = 1) -> bool:
     return edges * x.numel() < times * TINY_BELOW * x.shape[-2]
 
 
-def _is_tiny(M: "BoundOperator", x: Tensor) -> bool:
-    # A lean built-in, once compiled, would finish with a new graph before we had sorted it.
-    is_tiny = _has_few_messages(M.graph.edges.size, x, 16 if M.builtin.lean else 1)
+def _is_tiny(M: "BoundOperator", x: Tensor, times: int) -> bool:
+    is_tiny = _has_few_messages(M.graph.edges.size, x, times)
     return not M.mode.gpu and (sizes_satisfy(is_tiny) if M.mode.compiled else is_tiny)
 
 

@@ -39,6 +39,8 @@ def read_graph(
     if (route := choose_shortcut(ids[-1], sizes, weight, x, mode, lean_width)) is None:
         return None
     reverse, dtype = form == "dst_src", sum_dtype(x.dtype)
+    if weight is not None and weight.dtype is not dtype:
+        weight = weight.to(dtype)
     if route == "per_edge" and weight is not None and mode.readable:
         if read_usual_weight(weight) is None or read_ids(ids, reverse, sizes) is None:
             return None

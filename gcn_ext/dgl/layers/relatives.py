@@ -87,6 +87,7 @@ class TAGConv(_Relative, builtin.TAGConv):
     """Topology-adaptive convolution (Du et al. 2017): `activation(Σ_i Mⁱ X W_i + b)` for i ≤ k."""
 
     _drop_in = DropIn(builtin.TAGConv, _in_degrees)
+    _takes_shortcut = True
 
     @entry
     def forward(self, graph: DGLGraph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:

@@ -18,7 +18,7 @@ except ImportError:
 
 HAS_UNSORTED = coo_matvec is not None
 # With fewer entries, and fewer multiplications, a product does not repay sorting by row.
-_UNSORTED_ENTRIES, _UNSORTED_WORK = 2**10, 2**15
+_UNSORTED_ENTRIES, _UNSORTED_WORK = 2**12, 2**15
 
 Entries = tuple[cpu.Ids, cpu.Ids, cpu.Array]  # sources, destinations and values
 

@@ -102,6 +102,7 @@ class TAGConv(_Relative, builtin.TAGConv):
         differs=(skips_hooks(1),),
         gains_nothing=(runs_per_edge,),
     )
+    _takes_shortcut = True
 
     @entry
     def forward(
