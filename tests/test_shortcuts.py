@@ -169,7 +169,7 @@ def test_so_does_it_in_half_precision(adapter, dtype, autocast, k, width):
         close(ours, other, 0 if adapter.device == "cpu" else 2e-2)
 
 
-@pytest.mark.parametrize("edges", [40, 1500])
+@pytest.mark.parametrize("edges", [40, 5000])
 def test_a_small_graph_serves_narrow_and_wide_features_in_any_order(adapter, edges):
     """Only few entries on narrow features are multiplied unsorted."""
     (n, ids, weight), first = random_graph(edges // 3, edges), {}
@@ -226,12 +226,12 @@ def test_a_tiny_products_memory_is_torchs_and_its_input_is_checked():
 
 def test_a_vectorised_jacobian_after_a_training_step(adapter):
     """By then, the shortcut keeps only what its kernel needs."""
-    layer, (_, edges, _) = adapter.gcn(3, 2, variant="rw"), random_graph(12, 1500)
-    x, graph = torch.randn(12, 3).double().to(adapter.device), adapter.graph(edges, 12)
+    layer, (_, edges, _) = adapter.gcn(3, 2, variant="rw"), random_graph(110, 5000)
+    x, graph = torch.randn(110, 3).double().to(adapter.device), adapter.graph(edges, 110)
     adapter.call(layer, x, graph).sum().backward()
     jacobian = torch.autograd.functional.jacobian
-    found = jacobian(lambda x: adapter.call(layer, x, graph), x, vectorize=True)
-    close(found, jacobian(lambda x: expected(layer, x, edges), x.cpu()))
+    found = jacobian(lambda x: adapter.call(layer, x, graph)[:6], x, vectorize=True)
+    close(found, jacobian(lambda x: expected(layer, x, edges)[:6], x.cpu()))
 
 
 @pytest.mark.parametrize("k", [0, 3])
