@@ -86,6 +86,17 @@ def test_float16_autocast_does_not_overflow_on_sums(every_route, k, width):
         close(every_route(layer, x, edges), expected(layer, x, edges), 1e-2)
 
 
+@pytest.mark.parametrize("width", [2, 5])
+@pytest.mark.parametrize("own", [torch.float32, torch.float16])
+def test_float16_tensors_under_bfloat16_autocast(adapter, own, width):
+    layer, edges = adapter.cheb(3, width, 3, own, variant="laplacian_rw"), random_graph().edge_index
+    x = torch.randn(12, 3).half()
+    with torch.autocast(adapter.device, torch.bfloat16):
+        out = adapter(layer, x, edges)
+    assert out.dtype == torch.float16
+    close(out, expected(layer, x, edges), 4e-2)
+
+
 def test_autocast_leaves_sums_and_later_calls_in_float32(every_route):
     graph, layer = (
         random_graph(),
@@ -433,9 +444,10 @@ def test_tensors_whose_numbers_are_not_in_their_memory():
     z = torch.tensor([1 + 2j])
     outs = [layer(x, edges[:, :1], weight) for weight in (z.imag, z.conj().imag)]
     close(outs[0], -outs[1])
-    edges.untyped_storage().resize_(0)
-    with pytest.raises(ValueError, match="storage has been freed"):
-        layer(x, edges)
+    for freed in graph.weight.half(), edges:
+        freed.untyped_storage().resize_(0)
+        with pytest.raises(ValueError, match="storage has been freed"):
+            layer(x, edges, None if freed is edges else freed)
 
 
 @pytest.mark.parametrize("shape", [(256,), (1, 256), (1,)])

@@ -224,6 +224,22 @@ def test_a_tiny_products_memory_is_torchs_and_its_input_is_checked():
         layer(torch.ones(3, 2), PATH)
 
 
+@pytest.mark.pyg
+def test_weights_with_equal_bytes_in_two_dtypes_are_told_apart():
+    layer, x = gcn_ext.pyg.LGConv(normalize=False), torch.ones(3, 8)
+    weight = torch.ones(PATH.size(1), dtype=torch.float16)
+    for view in weight, weight.view(torch.bfloat16):
+        close(layer(x, PATH, view), layer(x, PATH) * view[0].item(), 0)
+
+
+@pytest.mark.pyg
+def test_ids_that_wrap_several_tensors_are_not_summed_into_one_buffer():
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    layer, (_, edges, weight), x = gcn_ext.pyg.LGConv(), random_graph(), torch.randn(12, 3).double()
+    close(layer(x, TwoTensor(edges, edges.clone()), weight).a, layer(x, edges, weight))
+
+
 def test_a_vectorised_jacobian_after_a_training_step(adapter):
     """By then, the shortcut keeps only what its kernel needs."""
     layer, (_, edges, _) = adapter.gcn(3, 2, variant="rw"), random_graph(110, 5000)

@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
+from gcn_ext import Graph
 from gcn_ext.kernels.dense import large
 
 recent = pytest.mark.skipif(
@@ -277,6 +278,17 @@ class TestPyG:
             x = graph.features(3)
             close(compiled(x, graph.edge_index), layer(x, graph.edge_index))
         assert found == [False, True]
+
+    def test_compile_fuses_a_held_graph_that_would_be_tiny_for_a_layer_without_loops(self):
+        layer, graph, found = (
+            Adapter("pyg").gcn(3, 2, normalize=False),
+            random_graph(500, 20_000),
+            [],
+        )
+        keep = lambda module, _: found.append("gcn_ext.propagate" in module.code) or module  # noqa: E731
+        x, held = graph.features(3), Graph(graph.edge_index)
+        close(torch.compile(layer, backend=keep, fullgraph=True)(x, held), layer(x, held))
+        assert found == [True]
 
     @pytest.mark.parametrize("kind", [kind for kind in LAYERS if kind != "exact"])
     def test_compile_whole_with_dynamic_shapes(self, kind):

@@ -102,5 +102,8 @@ class OperatorLike(Protocol):
     def linear_of_step(self, x: Tensor, weight: Weight, bias: Bias) -> Tensor:
         """`linear_of_sums` of Mx, which need not be kept for the backward pass."""
 
+    def cat(self, parts: Sequence[Tensor], dim: int) -> Tensor:
+        """`torch.cat`, which under autocast to one half type would refuse tensors of the other."""
+
     def add(self, out: Tensor, a: Scalar, *terms: Term) -> Tensor:
         """a·out plus the `terms`, in at least float32. It may write over `out`."""

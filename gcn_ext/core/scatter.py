@@ -52,17 +52,17 @@ def gather(values: Tensor, ids: Tensor) -> Tensor:
     return values.index_select(-2, ids.long())  # whose gradient is slow with 32-bit ids
 
 
-def scatter_sum(values: Tensor, ids: Tensor, size: int, plain_ids: bool = False) -> Tensor:
+def scatter_sum(values: Tensor, ids: Tensor, size: int, in_place: bool = False) -> Tensor:
     """Add row i of `values` to row `ids[i]` of `size` rows of zeros.
 
-    With `plain_ids`, which vmap has not batched, it can add in place and so spare a copy.
+    Adding `in_place` spares a copy, but needs ordinary ids, which vmap has not batched.
     """
     if values.ndim == 1 and ids.dtype == torch.int32:
         zeros = values.new_zeros(size)
-        return (zeros.index_add_ if plain_ids else zeros.index_add)(0, ids, values)
+        return (zeros.index_add_ if in_place else zeros.index_add)(0, ids, values)
     # In ONNX, `index_add` would lose all but one of the rows that have the same id.
     zeros = _rows(values, size, 0)
-    add = zeros.scatter_add_ if plain_ids else zeros.scatter_add
+    add = zeros.scatter_add_ if in_place else zeros.scatter_add
     return add(axis(values), _expanded(ids, values), values)
 
 

@@ -33,7 +33,7 @@ def each_linear(M: OperatorLike, x: Tensor, weights: Weights, count: int) -> Seq
     parts = weights.chunk(count, 1) if isinstance(weights, Tensor) else cast(list[Tensor], weights)
     if _outweighs(M, parts[0], x):
         return [M.linear(x, part) for part in parts]
-    return M.linear(x, torch.cat(parts)).chunk(count, -1)
+    return M.linear(x, M.cat(parts, 0)).chunk(count, -1)
 
 
 def sum_of_linears(M: OperatorLike, terms: list[Tensor], weights: Weights, bias: Bias) -> Tensor:
@@ -47,9 +47,9 @@ def sum_of_linears(M: OperatorLike, terms: list[Tensor], weights: Weights, bias:
     if isinstance(weights, Tensor) and not concatenates:
         weights = list(weights.chunk(len(terms), 1))
     elif isinstance(weights, list) and concatenates and not _outweighs(M, first, terms[0]):
-        weights = torch.cat([contiguous_grad(w) for w in cast(list[Tensor], weights)], 1)
+        weights = M.cat([contiguous_grad(w) for w in cast(list[Tensor], weights)], 1)
     if not isinstance(weights, list):
-        return M.linear_of_sums(torch.cat(terms, -1), weights, bias)
+        return M.linear_of_sums(M.cat(terms, -1), weights, bias)
     out = M.linear(terms[0], weights[0], bias)
     for term, weight in zip(terms[1:], weights[1:]):
         out = M.add(out, 1.0, (1.0, M.linear_of_sums(term, weight)))

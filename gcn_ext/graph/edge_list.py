@@ -33,15 +33,15 @@ class EdgeList(Edges):
         (self.num_src, self.num_dst), self.size = sizes, src.shape[0]
         self.num_rows, self.kind, self.device, self.memo = self.num_src, kind, src.device, {}
         self.has_loops, self.checked, self.on_host = has_loops, checked, on_host
-        self.plain_ids = checked  # whether vmap cannot have batched them, so sums may be in place
+        self.sums_in_place = checked  # never if vmap may have batched the ids
 
     def ones(self, dtype: torch.dtype) -> Tensor:
         return torch.ones(self.size, dtype=dtype, device=self.device)
 
     def sum_over(self, side: Side, weight: Tensor) -> Tensor:
         if side == "in":
-            return scatter_sum(weight, self.dst, self.num_dst, self.plain_ids)
-        return self.return_boundary(scatter_sum(weight, self.src, self.num_src, self.plain_ids))
+            return scatter_sum(weight, self.dst, self.num_dst, self.sums_in_place)
+        return self.return_boundary(scatter_sum(weight, self.src, self.num_src, self.sums_in_place))
 
     def count(self, side: Side, weight: Values, dtype: torch.dtype) -> Tensor:
         if not self.zeros_are_edges:
@@ -51,7 +51,7 @@ class EdgeList(Edges):
             if self.on_host:  # twice as fast as summing ones, but it reads the largest id
                 counts = ends.bincount(minlength=size).int()
             else:
-                counts = scatter_sum(torch.ones_like(ends), ends, size, self.plain_ids)
+                counts = scatter_sum(torch.ones_like(ends), ends, size, self.sums_in_place)
             counts = self.memo[side] = counts if side == "in" else self.return_boundary(counts)
         return column(counts.to(dtype), weight)
 
@@ -106,7 +106,7 @@ class EdgeList(Edges):
         if values is not None:
             messages = column(values, x) * messages
         return scatter_sum(
-            messages, dst, self.num_src if transposed else self.num_dst, self.plain_ids
+            messages, dst, self.num_src if transposed else self.num_dst, self.sums_in_place
         )
 
     def to_dense(self, values: Tensor, diagonal: Tensor | None) -> Tensor:
@@ -132,12 +132,12 @@ class EdgeList(Edges):
         """Other edges between the same nodes, which are as well known as these."""
         known = self.has_loops, self.checked, self.on_host
         other = EdgeList(src, dst, (self.num_src, self.num_dst), self.kind, *known)
-        other.zeros_are_edges, other.plain_ids = self.zeros_are_edges, self.plain_ids
+        other.zeros_are_edges, other.sums_in_place = self.zeros_are_edges, self.sums_in_place
         return other
 
     def uncached(self) -> "EdgeList":
         other = self.with_ends(self.src, self.dst)
-        other.checked = other.on_host = other.plain_ids = False
+        other.checked = other.on_host = other.sums_in_place = False
         return other
 
     def to(self, device: torch.device, mode: Mode) -> "EdgeList":

@@ -11,7 +11,7 @@ from gcn_ext.graph import validation
 from gcn_ext.graph.deferred import Check, DeferredChecks, all_equal
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.numpy_edges import NUMPY_BELOW, read_edges
-from gcn_ext.runtime.mode import Mode
+from gcn_ext.runtime.mode import PLAIN_TENSORS, Mode
 
 # "src_dst" and "dst_src" are one [2, E] tensor or its two rows. "csr" and "csc" are pointers and
 # indices of a matrix [dst, src], and perhaps the place of each entry among the edges.
@@ -39,7 +39,7 @@ def borrow(ids: Ids, mode: Mode) -> EdgeList:
     if ends[0].dtype not in (torch.int64, torch.int32):  # torch does not index by narrower integers
         ends = ends[0].long(), ends[1].long()
     edges = EdgeList(*ends, sizes, ids.kind)
-    edges.plain_ids = mode.eager
+    edges.sums_in_place = mode.eager and type(ends[0]) in PLAIN_TENSORS
     return edges
 
 

@@ -1,7 +1,7 @@
 """An operator for the length of one call, in which the mode and the dtype are known."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ from gcn_ext.operator import custom_ops, edge_dropout, polynomial, recompute
 from gcn_ext.operator.assemble import Recipe, prepare
 from gcn_ext.operator.matrix import Matrix
 from gcn_ext.operator.routes import Route, choose_route
-from gcn_ext.runtime.autocast import autocast_dtype
+from gcn_ext.runtime.autocast import autocast_dtype, full_precision
 from gcn_ext.runtime.mode import Mode
 
 _PLAIN_BELOW = 2**22  # multiplications; with fewer, `F.linear` is as fast as any other means
@@ -37,7 +37,7 @@ class Builtin(NamedTuple):
     # Whether it saves its input for the backward pass. If not, a caller may write to that input,
     # as in `h += layer(h, ...)`, so we save it only if we must.
     saves_x: bool = False
-    lean: bool = False  # whether it is compiled, and does little else than pass messages once
+    lean: bool = False  # whether it does little else than pass messages once
 
 
 NO_BUILTIN = Builtin()
@@ -60,11 +60,14 @@ class BaseOperator:
             sums = sums if sums.dtype is dtype else sums.to(dtype)
         return linear(sums, weight, bias, self.mode)
 
+    def cat(self, parts: Sequence[Tensor], dim: int) -> Tensor:
+        return _cat(parts[0], parts[1:], dim)
+
     def add(self, out: Tensor, a: Scalar, *terms: Term) -> Tensor:
         return add_terms(out, a, terms, self.mode.eager)
 
     def _needs_weight_first(self, x: Tensor) -> bool:
-        """Sums may lie outside float16's range, so multiplying them would lose the tensor cores."""
+        """Whether a GPU's tensor cores would multiply in float16, whose range sums may pass."""
         return self.mode.gpu and autocast_dtype(x) == torch.float16
 
 
@@ -181,6 +184,11 @@ class BoundOperator(BaseOperator):
         if may_pay and recompute.applies(self, x, weight):
             return recompute.LinearOfStep.apply(x, weight, bias, self)
         return self.linear_of_sums(self.step(x), weight, bias)
+
+
+@full_precision
+def _cat(first: Tensor, rest: Sequence[Tensor], dim: int) -> Tensor:
+    return torch.cat([first, *rest], dim)
 
 
 def linear(x: Tensor, weight: Weight, bias: Bias, mode: Mode) -> Tensor:

@@ -30,7 +30,8 @@ Route = Callable[["BoundOperator", Tensor], Tensor]
 Shortcut = Literal["sorted", "unsorted", "per_edge"]
 
 SHORTCUT_BELOW = 2**15  # edges
-TINY_BELOW = 2**15  # edges times features
+# Edges times features. Fewer cost a CPU less than calling an autograd function or custom op.
+TINY_BELOW = 2**15
 _SORTS_FROM = 7  # features
 _LEARNABLE_BELOW = 2**17  # edges times features
 _DENSE_FROM = 4096  # edges
@@ -57,7 +58,7 @@ def choose_shortcut(
     if type(x) is not Tensor or x.layout is not torch.strided:
         return None
     # The shortcut takes batch dimensions edge by edge.
-    if x.ndim != 2 and not _has_few_messages(edges, x):
+    if x.ndim != 2 and not _has_few_messages(edges, x, TINY_BELOW):
         return None
     if weight is not None and not _is_usual(weight, edges, x):
         return None
@@ -79,11 +80,13 @@ def choose_route(M: "BoundOperator", x: Tensor) -> Route:
     mode = M.mode
     if M.observer is not None:
         return M.observer
-    # A lean built-in, once compiled, would finish with a new graph before we had sorted it.
-    if mode.compiled and _is_tiny(M, x, 16 if M.builtin.lean else 1):
-        return plain
-    if mode.compiled and M.graph.edges.is_list and custom_ops.takes_recipe(M):
-        return custom_ops.multiply_by_recipe
+    if mode.compiled:
+        # A lean built-in would finish with a new graph before we had sorted it.
+        limit = 16 * TINY_BELOW if M.builtin.lean and not M.graph.held else TINY_BELOW
+        if _is_tiny(M, x, limit):
+            return plain
+        if M.graph.edges.is_list and custom_ops.takes_recipe(M):
+            return custom_ops.multiply_by_recipe
 
     matrix = M.matrix or M.prepared()
     # The values of a matrix that is reused are our own plain copy, and have no say in the route.
@@ -102,7 +105,7 @@ def choose_route(M: "BoundOperator", x: Tensor) -> Route:
 
     per_feature = values is not None and edges.is_per_feature(values)
     if mode.kernel == "cpu" and not per_feature:
-        if not matrix.reused and _is_tiny(M, x, 2):
+        if not matrix.reused and _is_tiny(M, x, 2 * TINY_BELOW):
             return plain_prepared
         if _is_nearly_complete(edges.size, edges.num_src, edges.num_dst):
             return dense_list
@@ -127,7 +130,7 @@ def choose_backend(M: "BoundOperator") -> Backend:
 
 
 def _is_usual(weight: object, edges: int, x: Tensor) -> TypeGuard[Tensor]:
-    """Whether it is a plain tensor beside `x`, with one float for each edge."""
+    """Whether it is a plain tensor on the device of `x`, with one float for each edge."""
     if not (isinstance(weight, Tensor) and type(weight) in PLAIN_TENSORS):
         return False
     found = weight.shape, weight.layout, weight.device
@@ -139,13 +142,13 @@ def _is_nearly_complete(edges: int, num_src: int, num_dst: int) -> bool:
     return edges >= _DENSE_FROM and 2 * edges > num_src * num_dst
 
 
-def _has_few_messages(edges: int, x: Tensor, times: int = 1) -> bool:
-    """Whether they cost a CPU less than so many calls of a custom operator or autograd function."""
-    return edges * x.numel() < times * TINY_BELOW * x.shape[-2]
+def _has_few_messages(edges: int, x: Tensor, limit: int) -> bool:
+    """Whether all the messages together hold fewer numbers than `limit`."""
+    return edges * x.numel() < limit * x.shape[-2]
 
 
-def _is_tiny(M: "BoundOperator", x: Tensor, times: int) -> bool:
-    is_tiny = _has_few_messages(M.graph.edges.size, x, times)
+def _is_tiny(M: "BoundOperator", x: Tensor, limit: int) -> bool:
+    is_tiny = _has_few_messages(M.graph.edges.size, x, limit)
     return not M.mode.gpu and (sizes_satisfy(is_tiny) if M.mode.compiled else is_tiny)
 
 

@@ -39,13 +39,13 @@ def read_graph(
     if (route := choose_shortcut(ids[-1], sizes, weight, x, mode, lean_width)) is None:
         return None
     reverse, dtype = form == "dst_src", sum_dtype(x.dtype)
-    if weight is not None and weight.dtype is not dtype:
+    if route == "per_edge" and weight is not None:
         weight = weight.to(dtype)
-    if route == "per_edge" and weight is not None and mode.readable:
-        if read_usual_weight(weight) is None or read_ids(ids, reverse, sizes) is None:
-            return None
-        # Too little could be kept to repay a hash, so this copy serves one call.
-        ids, mode = tuple(map(torch.clone, ids)), mode.unchecked()
+        if mode.readable:
+            if read_usual_weight(weight) is None or read_ids(ids, reverse, sizes) is None:
+                return None
+            # Too little could be kept to repay a hash, so this copy serves one call.
+            ids, mode = tuple(map(torch.clone, ids)), mode.unchecked()
     if not mode.readable:
         return SmallGraph(borrow(Ids(ids, form, sizes, kind), mode), weight, dtype, route, mode)
 
@@ -78,11 +78,12 @@ class SmallGraph:
         self.edges, self.dtype, self.route, self.mode = edges, dtype, route, mode
         self.weight = weight  # a checked copy, or for one call the caller's own tensor
         self.operators: dict[tuple[Convention, float | None], SmallOperator] = {}
-        self.weighted: dict[bytes, SmallGraph] = {}  # by the hash of their weights
+        self.weighted: dict[tuple[bytes, torch.dtype], SmallGraph] = {}  # by their weights' hash
 
     def with_weight(self, weight: Tensor) -> "SmallGraph | None":
         """These edges with constant weights, or None if those are unusual."""
-        if (found := self.weighted.get(key := cache.digest(weight))) is None:
+        if (found := self.weighted.get(key := (cache.digest(weight), weight.dtype))) is None:
+            weight = weight.to(self.dtype)
             if (values := read_usual_weight(weight)) is None:
                 return None
             found = self.weighted[key] = SmallGraph(

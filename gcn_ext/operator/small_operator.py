@@ -52,8 +52,8 @@ class SmallOperator(BaseOperator):
         raise NotImplementedError
 
     def step(self, x: Tensor, a: Scalar = 1.0, *terms: Term) -> Tensor:
-        # `x` may have batch dimensions, or come from an unusual weight or a module in its place.
         x = x if x.dtype is self.dtype else x.to(self.dtype)
+        # `x` may have batch dimensions, or come from an unusual weight or a module in its place.
         out = self.multiply(x) if type(x) is Tensor and x.ndim == 2 else self.per_edge(as_dense(x))
         return add_terms(out, a, terms, True) if terms or a != 1 else out
 

@@ -194,7 +194,8 @@ class PyGLayer(Layer, MessagePassing):
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:
         if (observed := hooks.observed(self, graph.origin != "edge_index")) is None:
             saves_x = self._builtin_saves_x and self.variant is None
-            builtin = Builtin(self._backend, False, saves_x, mode.compiled and self._is_lean())
+            lean = mode.compiled and self._is_lean()  # no other mode asks
+            builtin = Builtin(self._backend, saves_x=saves_x, lean=lean)
             return BoundOperator(graph, recipe, dtype, mode, builtin)
         if observed == "matrix" and not self.fuse:  # its built-in had no `message_and_aggregate`
             _inspect(self)

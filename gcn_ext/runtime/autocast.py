@@ -16,9 +16,8 @@ _ASKS_BY_DEVICE = hasattr(torch, "get_autocast_dtype")  # from torch 2.4
 
 def autocast_dtype(like: Tensor) -> torch.dtype | None:
     """The dtype to which autocast lowers products on the device of `like`, if it is on."""
-    if not private.is_any_autocast_on() and (
-        like.is_cpu or like.is_cuda
-    ):  # the quickest way to ask
+    # This is the quickest way to ask, but it does not cover every device.
+    if not private.is_any_autocast_on() and (like.is_cpu or like.is_cuda):
         return None
     if not _ASKS_BY_DEVICE:
         if like.is_cpu:
