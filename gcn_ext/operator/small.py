@@ -40,7 +40,7 @@ def read_graph(
         return None
     reverse, dtype = form == "dst_src", sum_dtype(x.dtype)
     if route == "per_edge" and weight is not None:
-        weight = weight.to(dtype)
+        weight = weight if weight.dtype is dtype else weight.to(dtype)
         if mode.readable:
             if read_usual_weight(weight) is None or read_ids(ids, reverse, sizes) is None:
                 return None
@@ -83,7 +83,7 @@ class SmallGraph:
     def with_weight(self, weight: Tensor) -> "SmallGraph | None":
         """These edges with constant weights, or None if those are unusual."""
         if (found := self.weighted.get(key := (cache.digest(weight), weight.dtype))) is None:
-            weight = weight.to(self.dtype)
+            weight = weight if weight.dtype is self.dtype else weight.to(self.dtype)
             if (values := read_usual_weight(weight)) is None:
                 return None
             found = self.weighted[key] = SmallGraph(

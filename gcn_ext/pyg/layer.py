@@ -150,7 +150,7 @@ class PyGLayer(Layer, MessagePassing):
     ) -> small.SmallGraph | None:
         if type(given) is not Tensor or given.layout is not torch.strided:
             return None
-        if given.shape[:-1] != (2,) or hooks.observed(self, False):
+        if given.ndim != 2 or given.shape[0] != 2 or hooks.observed(self, False):
             return None
         sizes = (n := x.shape[-2]), n if pair is None or pair.num_dst is None else pair.num_dst
         form: Form = "src_dst" if self.flow == "source_to_target" else "dst_src"
