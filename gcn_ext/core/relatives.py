@@ -113,14 +113,16 @@ def arma(
 
     for t, (weight, root, bias) in enumerate(layers):
         bias = None if bias is None else bias.flatten()
-        skip = apart(M.linear(drop(x), side_by_side(root), bias))
+        skip = M.linear(drop(x), side_by_side(root), bias)
         if t:
-            h = (h.movedim(axis, -3) @ weight).movedim(-3, axis)
+            h = (h.movedim(axis, -3) @ weight).movedim(-3, -2).flatten(-2)
         elif M.weight_first(x, first := side_by_side(weight), builtin=True):
-            h = apart(M.linear(x, first))
+            h = M.linear(x, first)
         else:
-            h = act((apart(M.linear_of_sums(M.step(x), first)) + skip).to(x.dtype))
+            h = act(apart((M.linear_of_sums(M.step(x), first) + skip).to(x.dtype)))
             continue
-        h = act(M.step(h, 1.0, (1.0, skip)).to(x.dtype))
+        # One product serves all stacks, but a hook must see them apart.
+        h = apart(M.step(h, 1.0, (1.0, skip))) if M.commutes else M.step(apart(h)) + apart(skip)
+        h = act(h.to(x.dtype))
     # The stacks lie side by side, and `mean` is several times as slow across such short rows.
     return (h.contiguous() if h.size(-1) < 16 else h).mean(axis)

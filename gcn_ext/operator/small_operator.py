@@ -25,9 +25,9 @@ if TYPE_CHECKING:
 
 
 class SmallOperator(BaseOperator):
-    """The part of `core.protocols.OperatorLike` that `filters.gcn` and `filters.series` use."""
+    """The part of `core.protocols.OperatorLike` that the GCN, series and ARMA filters use."""
 
-    traced = per_feature = False
+    traced = per_feature = per_sample = False
 
     def __init__(self, graph: "SmallGraph", rule: Convention, lambda_max: float | None) -> None:
         self.edges, self.weight, self.dtype = graph.edges, graph.weight, graph.dtype

@@ -156,6 +156,7 @@ class ARMAConv(_Relative, builtin.ARMAConv):
     """ARMA filters (Bianchi et al. 2019): the mean over stacks of `H ← act(M H W + X V + b)`."""
 
     _drop_in = DropIn(builtin.ARMAConv, gcn_norm(), gains_nothing=(runs_per_edge,))
+    _takes_shortcut = True
 
     @entry
     def forward(
