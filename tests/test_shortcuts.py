@@ -140,7 +140,9 @@ def test_the_shortcut_for_small_graphs_gives_the_general_ways_bits(
             wanted = step()
         with mock.patch.object(bound, "prepare", wraps=bound.prepare) as general:
             found = step()
-    assert general.called == (not graph.edge_index.numel() or adapter.device != "cpu")
+    # On a GPU, only a GCN layer takes it, and only with no weights to check.
+    is_usual = adapter.device == "cpu" or (not k and weight is None)
+    assert general.called == (not graph.edge_index.numel() or not is_usual)
     for pair in zip(found, wanted):
         close(*pair, 0 if adapter.device == "cpu" else 1e-4)
 
