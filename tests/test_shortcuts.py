@@ -115,6 +115,20 @@ def test_50_too_many_terms_to_interpolate_are_refused(adapter):
             make(100_000)
 
 
+def both_ways(forward, sources):
+    """The result and each gradient, with the shortcut and without, and whether it was taken."""
+
+    def step():
+        out = forward()
+        return out, *torch.autograd.grad(out.sin().sum(), sources)
+
+    with mock.patch.object(small, "read_graph", return_value=None):
+        wanted = step()
+    with mock.patch.object(bound, "prepare", wraps=bound.prepare) as general:
+        found = step()
+    return zip(found, wanted), not general.called
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @given(graphs(zeros=True), st.integers(0, 3), st.booleans(), st.integers(1, 4))
 def test_the_shortcut_for_small_graphs_gives_the_general_ways_bits(
@@ -130,20 +144,14 @@ def test_the_shortcut_for_small_graphs_gives_the_general_ways_bits(
     )
     x = graph.features(2).to(dtype)
     weight = None if graph.weight is None else graph.weight.detach().to(dtype)
-
-    def step():
-        out = adapter(layer, x, graph.edge_index, weight)
-        return out, *torch.autograd.grad(out.sin().sum(), [x, *layer.parameters()])
-
     with mock.patch("gcn_ext.operator.routes._DENSE_FROM", math.inf):
-        with mock.patch.object(small, "read_graph", return_value=None):
-            wanted = step()
-        with mock.patch.object(bound, "prepare", wraps=bound.prepare) as general:
-            found = step()
+        pairs, is_taken = both_ways(
+            lambda: adapter(layer, x, graph.edge_index, weight), [x, *layer.parameters()]
+        )
     # On a GPU, only a GCN layer takes it, and only with no weights to check.
     is_usual = adapter.device == "cpu" or (not k and weight is None)
-    assert general.called == (not graph.edge_index.numel() or not is_usual)
-    for pair in zip(found, wanted):
+    assert is_taken == (is_usual and graph.edge_index.numel() > 0)
+    for pair in pairs:
         close(*pair, 0 if adapter.device == "cpu" else 1e-4)
 
 
@@ -151,22 +159,20 @@ def test_the_shortcut_for_small_graphs_gives_the_general_ways_bits(
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("autocast", [False, True])
 @pytest.mark.parametrize(("k", "width"), [(0, 2), (0, 5), (3, 2), (3, 5)])
-def test_so_does_it_in_half_precision(adapter, dtype, autocast, k, width):
+def test_the_shortcut_gives_the_general_ways_bits_in_half_precision(
+    adapter, dtype, autocast, k, width
+):
     own, (n, edges, weight) = torch.float32 if autocast else dtype, random_graph()
     layer = adapter.cheb(3, width, k, own) if k else adapter.gcn(3, width, own, variant="sym")
     x, weight = torch.randn(n, 3, dtype=own, requires_grad=True), weight.to(own) if k else None
 
-    def step():
+    def forward():
         with torch.autocast(adapter.device, dtype, enabled=autocast):
-            out = adapter(layer, x, edges, weight)
-        return out, *torch.autograd.grad(out.sin().sum(), [x, *layer.parameters()])
+            return adapter(layer, x, edges, weight)
 
-    with mock.patch.object(small, "read_graph", return_value=None):
-        wanted = step()
-    with mock.patch.object(bound, "prepare", wraps=bound.prepare) as general:
-        found = step()
-    assert general.called == (k > 0 and adapter.device != "cpu")
-    for ours, other in zip(found, wanted):
+    pairs, is_taken = both_ways(forward, [x, *layer.parameters()])
+    assert is_taken == (adapter.device == "cpu" or not k)
+    for ours, other in pairs:
         assert ours.dtype == own
         close(ours, other, 0 if adapter.device == "cpu" else 2e-2)
 
@@ -248,8 +254,8 @@ def test_a_vectorised_jacobian_after_a_training_step(adapter):
     x, graph = torch.randn(110, 3).double().to(adapter.device), adapter.graph(edges, 110)
     adapter.call(layer, x, graph).sum().backward()
     jacobian = torch.autograd.functional.jacobian
-    found = jacobian(lambda x: adapter.call(layer, x, graph)[:6], x, vectorize=True)
-    close(found, jacobian(lambda x: expected(layer, x, edges)[:6], x.cpu()))
+    found = jacobian(lambda x: adapter.call(layer, x, graph), x, vectorize=True)
+    close(found, jacobian(lambda x: expected(layer, x, edges), x.cpu()))
 
 
 @pytest.mark.parametrize("k", [0, 3])

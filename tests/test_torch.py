@@ -195,17 +195,20 @@ def test_compile(adapter, kind, learnable):
         )
 
 
+def noting_fusion(found):
+    """A compiler's backend that appends to `found` whether each trace calls our fused product."""
+    return lambda trace, _: found.append("gcn_ext.propagate" in trace.code) or trace
+
+
 @recent
 @pytest.mark.pyg
 def test_compiled_code_is_fused_although_torch_may_call_it_an_export(monkeypatch):
     """torch 2.11 does."""
     monkeypatch.setattr("gcn_ext.runtime.private._may_be_exporting", lambda: True)
-    graph, traces = random_graph(), []
-    layer = torch.compile(
-        LAYERS["gcn"](Adapter("pyg")), backend=lambda trace, _: traces.append(trace.code) or trace
-    )
+    graph, found = random_graph(), []
+    layer = torch.compile(LAYERS["gcn"](Adapter("pyg")), backend=noting_fusion(found))
     layer(graph.features(3), graph.edge_index)
-    assert "gcn_ext.propagate" in traces[0]
+    assert found[0]
 
 
 @recent
@@ -272,22 +275,21 @@ class TestPyG:
     def test_compile_leaves_a_tiny_graph_to_the_compiler(self, dynamic, normalize):
         layer, found = Adapter("pyg").gcn(3, 2, normalize=normalize), []
         sizes = [(12, 40), (500, 20_000)] if normalize else [(500, 20_000), (900, 300_000)]
-        keep = lambda module, _: found.append("gcn_ext.propagate" in module.code) or module  # noqa: E731
-        compiled = torch.compile(layer, backend=keep, fullgraph=True, dynamic=dynamic)
+        compiled = torch.compile(
+            layer, backend=noting_fusion(found), fullgraph=True, dynamic=dynamic
+        )
         for graph in [random_graph(*size) for size in sizes]:
             x = graph.features(3)
             close(compiled(x, graph.edge_index), layer(x, graph.edge_index))
         assert found == [False, True]
 
     def test_compile_fuses_a_held_graph_that_would_be_tiny_for_a_layer_without_loops(self):
-        layer, graph, found = (
-            Adapter("pyg").gcn(3, 2, normalize=False),
-            random_graph(500, 20_000),
-            [],
+        layer, graph = Adapter("pyg").gcn(3, 2, normalize=False), random_graph(500, 20_000)
+        x, held, found = graph.features(3), Graph(graph.edge_index), []
+        close(
+            torch.compile(layer, backend=noting_fusion(found), fullgraph=True)(x, held),
+            layer(x, held),
         )
-        keep = lambda module, _: found.append("gcn_ext.propagate" in module.code) or module  # noqa: E731
-        x, held = graph.features(3), Graph(graph.edge_index)
-        close(torch.compile(layer, backend=keep, fullgraph=True)(x, held), layer(x, held))
         assert found == [True]
 
     @pytest.mark.parametrize("kind", [kind for kind in LAYERS if kind != "exact"])
