@@ -329,6 +329,13 @@ class TestDeterministicMode:
 
         assert repeats(product)
 
+    @pytest.mark.parametrize("width", [1, 4, 64])
+    def test_a_fused_product_ignores_the_nans_that_fill_new_memory(self, width, deterministic):
+        M = Graph(*drawn(DEVICE), num_nodes=N + 5).operator("sum")
+        x = torch.randn(N + 5, width, device=DEVICE)
+        with gcn_ext.use_kernel("framework"):
+            close(M @ x, M.to_dense() @ x, TOLERANCE)
+
     @pytest.mark.pyg
     @pytest.mark.parametrize("name", FUSED)
     def test_fused_messages_give_the_builtins_bits(self, name, deterministic):

@@ -77,8 +77,10 @@ def _multiply(x: Tensor, sparse: Tensor, height: int, spmm: Callable[..., Tensor
 
 
 def _spmm(sparse: Tensor, x: Tensor) -> Tensor:
-    """`torch.sparse.mm`, less the spare buffer that it fills with zeros."""
-    return torch.addmm(x.new_empty(()), sparse, x, beta=0)
+    """`torch.sparse.mm`, less the spare buffer that it fills with zeros and copies."""
+    # cuSPARSE never reads `out`, but a CPU without MKL may multiply it by 0, which keeps a NaN.
+    out = (x.new_empty if x.is_cuda else x.new_zeros)(sparse.shape[0], x.shape[1])
+    return torch.addmm(out, sparse, x, beta=0, out=out)
 
 
 BACKEND = backend(_spmm)
