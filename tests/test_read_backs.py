@@ -14,6 +14,7 @@ from test_device import E, N, adapters, agree, build, call, cases, drawn, step
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
 
 import gcn_ext
 from gcn_ext import Graph, measure
@@ -505,6 +506,7 @@ class TestSmallGraphs:
         ("options", "weighted"),
         [
             ({}, False),
+            ({}, True),
             ({"normalize": False}, False),
             ({"normalize": False}, True),
             ({"add_self_loops": False}, True),
@@ -520,10 +522,66 @@ class TestSmallGraphs:
         with mock.patch("gcn_ext.operator.bound.prepare", side_effect=AssertionError):
             with torch.inference_mode():  # what this call keeps must serve the training steps
                 ours(x, edges, weight)
-            for node in range(2):
-                edges.data[0, :50] = node  # a write that torch does not notice
+            for shift in 1, 2:  # writes that torch does not notice
+                edges.data[0, :20] = (edges[1, :20] + shift) % N
                 wanted = theirs(x, edges.long(), weight)
                 same_function(ours(x, edges, weight), wanted, [x, weight], 1e-4)
+
+    @pytest.mark.pyg
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+    def test_constant_weights_are_kept_until_they_or_the_loops_change(self, device, dtype):
+        theirs = gcn_ext.revert(gcn_ext.pyg.GCNConv(4, 4).to(device))
+        ours, (edges, weight) = gcn_ext.convert(copy.deepcopy(theirs)), drawn(device)
+        x, weight = torch.randn(N, 4, device=device, requires_grad=True), weight.to(dtype)
+        for index, value in ((0, N), 1), ((0, N), 0), (N, 7.0), (N, -0.01):
+            (weight if index == N else edges).data[index] = value  # edge N ends at node 0
+            same_function(ours(x, edges, weight), theirs(x, edges, weight.float()), [x], 1e-4)
+            if value >= 0:
+                again = tally(ours, x, edges, weight)
+                assert len(again.waits) == 1
+                assert "pow" not in dict(again.operators)
+
+    @pytest.mark.pyg
+    @pytest.mark.parametrize("learnable", [False, True])
+    def test_bad_ids_and_weights_are_our_errors(self, device, learnable):
+        layer, x = gcn_ext.pyg.GCNConv(4, 4).to(device), torch.randn(N, 4, device=device)
+        edges, weight = drawn(device)
+        with pytest.raises(IndexError, match=f"node {N}"):
+            layer(x, edges + 1, weight.requires_grad_(learnable))
+        with pytest.raises(ValueError, match="edge_weight"):
+            layer(x, edges, weight / 0)
+
+    @pytest.mark.pyg
+    def test_without_self_loops_their_weights_are_not_looked_for(self):
+        layer, x, (edges, weight) = gcn_ext.pyg.GCNConv(4, 4), torch.randn(N, 4), drawn()
+        assert "scatter_reduce" in dict(tally(layer, x, edges, weight).operators)
+        edges[0, N] = 1
+        assert "scatter_reduce" not in dict(tally(layer, x, edges, weight).operators)
+
+    @pytest.mark.pyg
+    @pytest.mark.parametrize("learnable", [False, True])
+    @pytest.mark.parametrize(("share", "unsorted_steps"), [(2, 7), (8, 31), (9, 40)])
+    def test_one_that_keeps_coming_is_sorted_unless_it_is_tiny(
+        self, device, learnable, share, unsorted_steps, monkeypatch
+    ):
+        monkeypatch.setattr("gcn_ext.runtime.mode.GPU_FUSES_FROM", share * E * 4)
+        adapter = Adapter("pyg", device)
+        (layer, x), (edges, weight) = build(adapter, "GCNConv"), drawn(device)
+        given = adapter, layer, x, edges, weight.requires_grad_(learnable)
+        wanted, fused = step(*given), []
+        for _ in range(39):
+            fused.append(tally(step, *given).fused)
+        assert fused == [i >= unsorted_steps for i in range(1, 40)]
+        agree(step(*given), wanted)
+
+    @pytest.mark.pyg
+    def test_a_checkpoints_two_runs_take_one_route_however_often_it_has_come(self, monkeypatch):
+        monkeypatch.setattr("gcn_ext.runtime.mode.GPU_FUSES_FROM", 2 * E * 4)
+        for earlier in range(10):
+            (layer, x), edges = build(Adapter("pyg"), "GCNConv"), drawn()[0]
+            for _ in range(earlier + 1):
+                wanted = layer(x, edges)
+            same_function(checkpoint(layer, x, edges, use_reentrant=False), wanted, [x], 1e-4)
 
     @pytest.mark.skipif(torch.__version__ < "2.3", reason="no float16 autocast on the CPU")
     @pytest.mark.pyg

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from strategies import PATH, graphs, random_graph
 from test_cache import allocations
+from test_device import N, build, call, cases, drawn
 from test_numbers import bag_of_words
 from test_read_backs import Tally
 
@@ -94,15 +95,15 @@ def test_50_a_layer_takes_large_graph_ids_in_little_memory(lambda_max):
 @pytest.mark.pyg
 def test_50_a_result_for_each_of_countless_empty_graphs_is_refused():
     batch, model = torch.tensor([0, 0, 0, 10**7]), gcn_ext.pyg.GraphClassifier(1, 1, 2, 1)
-    for call in (
+    for count in (
         lambda batch: gcn_ext.lambda_max(PATH, batch=batch),
         lambda batch: model(torch.ones(4, 1), PATH, batch=batch),
     ):
         with pytest.raises(
             ValueError, match=r"`batch`.*65,536.*unique\(return_inverse=True\)\[1\]"
         ):
-            call(batch)
-        assert len(call(batch.unique(return_inverse=True)[1])) == 2
+            count(batch)
+        assert len(count(batch.unique(return_inverse=True)[1])) == 2
 
 
 def test_50_too_many_terms_to_interpolate_are_refused(adapter):
@@ -148,9 +149,7 @@ def test_the_shortcut_for_small_graphs_gives_the_general_ways_bits(
         pairs, is_taken = both_ways(
             lambda: adapter(layer, x, graph.edge_index, weight), [x, *layer.parameters()]
         )
-    # On a GPU, only a GCN layer takes it, and only with no weights to check.
-    is_usual = adapter.device == "cpu" or (not k and weight is None)
-    assert is_taken == (is_usual and graph.edge_index.numel() > 0)
+    assert is_taken == (graph.edge_index.numel() > 0)
     for pair in pairs:
         close(*pair, 0 if adapter.device == "cpu" else 1e-4)
 
@@ -171,10 +170,22 @@ def test_the_shortcut_gives_the_general_ways_bits_in_half_precision(
             return adapter(layer, x, edges, weight)
 
     pairs, is_taken = both_ways(forward, [x, *layer.parameters()])
-    assert is_taken == (adapter.device == "cpu" or not k)
+    assert is_taken
     for ours, other in pairs:
         assert ours.dtype == own
         close(ours, other, 0 if adapter.device == "cpu" else 2e-2)
+
+
+@cases("cpu", "auto", ["TemporalChebConv", "GraphClassifier"])
+@pytest.mark.parametrize("kernel", ["auto", "gpu"])
+def test_every_layer_takes_the_shortcut_on_a_tiny_graph(adapter, name, kernel):
+    (layer, x), (edges, weight) = build(adapter, name), drawn()
+    graph, sources = adapter.graph(edges, N), [x, *layer.parameters()]
+    with gcn_ext.use_kernel(kernel):
+        pairs, is_taken = both_ways(lambda: call(adapter, layer, x, graph, weight), sources)
+    assert is_taken
+    for pair in pairs:
+        close(*pair, 0 if kernel == "auto" else 1e-4)
 
 
 @pytest.mark.parametrize("edges", [40, 5000])
@@ -246,6 +257,20 @@ def test_ids_that_wrap_several_tensors_are_not_summed_into_one_buffer():
 
     layer, (_, edges, weight), x = gcn_ext.pyg.LGConv(), random_graph(), torch.randn(12, 3).double()
     close(layer(x, TwoTensor(edges, edges.clone()), weight).a, layer(x, edges, weight))
+
+
+def test_a_polynomial_on_the_shortcut_has_vectorised_and_second_derivatives(adapter):
+    layer, (n, edges, weight) = adapter.module.ChebIIConv(4).double(), random_graph()
+    layer.weight.data.uniform_(0.5, 1.5)
+    x = torch.randn(n, 2).double().requires_grad_()
+    layer.to(adapter.device)
+
+    def forward(x):
+        return adapter(layer, x, edges, weight)
+
+    options = {"check_batched_grad": True, "nondet_tol": 1e-12}
+    assert torch.autograd.gradcheck(forward, x, **options)
+    assert torch.autograd.gradgradcheck(forward, x, **options)
 
 
 def test_a_vectorised_jacobian_after_a_training_step(adapter):

@@ -2,7 +2,8 @@
 
 Each row gives the times of one converted layer below the threshold, where it goes per edge, and
 above it, where it is fused. The threshold belongs where fusing starts to win on fresh graphs.
-DGL's layers fuse from a sixteenth of it, as their built-ins make no messages.
+A graph that keeps coming is fused from an eighth of it. DGL's layers fuse from a sixty-fourth, as
+their built-ins make no messages.
 """
 
 import itertools
@@ -21,7 +22,7 @@ from suites.programs import converted
 SECONDS = 0.5
 BASELINES = (report.REPLACED,)
 WIDTH, DEGREE = 64, 16
-POWERS = range(18, 29, 2)  # of two, in edges times features
+POWERS = 18, 20, 22, 23, 24, 25, 26, 28  # of two, in edges times features
 LARGEST_ON_CPU = 20  # larger rows take a CPU minutes, and tell nothing of a GPU
 SIDES = {"gcn_ext per edge": math.inf, "gcn_ext fused": 0}
 

@@ -1,5 +1,6 @@
 """What the DGL layers share. `torch.compile` cannot trace a DGL graph, so it runs them eagerly."""
 
+import math
 from typing import Any
 
 import dgl
@@ -27,7 +28,7 @@ class ArgumentError(ValueError, dgl.DGLError):
 
 
 class DGLLayer(Layer):
-    _graph_argument = "graph"
+    _graph_argument, _builtin_fuses = "graph", True
     _allow_zero_in_degree = True  # for a layer whose built-in lacks the option
     _takes_weights_per_feature = False
 
@@ -52,10 +53,10 @@ class DGLLayer(Layer):
         checks.fits("feat", x, found[0], found[0].shape[1] // terms)
         return found
 
-    def _is_small_for_gpu(self, given: DGLGraph, x: Tensor, mode: Mode) -> bool:
-        width = count_propagated(x, getattr(self, "_out_feats", None))
-        is_own = isinstance(given, dgl.DGLGraph)
-        return is_own and mode.is_small_for_gpu(given.num_edges(), width, builtin_fuses=True)
+    def _count_messages(self, given: DGLGraph, x: Tensor) -> float:
+        if not isinstance(given, dgl.DGLGraph):
+            return math.inf
+        return given.num_edges() * count_propagated(x, getattr(self, "_out_feats", None))
 
     def _read_graph(
         self,

@@ -36,4 +36,9 @@ def all_equal(checks: Sequence[Check], deferred: DeferredChecks | None = None) -
     if deferred is not None:
         deferred.checks += checks
         return True
-    return not checks or not torch.stack([(a != b).any() for a, b in checks]).any()
+    return not checks or not any_unequal(checks)
+
+
+def any_unequal(checks: Sequence[Check]) -> Tensor:
+    """Whether one of `checks` fails, as a tensor that has not been read yet."""
+    return torch.cat([(a != b).flatten() for a, b in checks]).any()

@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from gcn_ext.core.protocols import Kind, Side, Values
@@ -61,14 +62,10 @@ class EdgeList(Edges):
     def at_src(self, values: Tensor) -> Tensor:
         return gather(values, self.src)
 
-    def _is_loop(self, last: bool) -> Tensor:
-        """Which edges are self-loops, or each node's `last` one."""
-        found = self.src == self.dst
-        if last:
-            places = torch.arange(self.size, dtype=self.dst.dtype, device=self.device)
-            places = torch.where(found, places, -1)
-            found = found & (places == self.at_dst(self.max_over_in_edges(places)))
-        return found
+    def _last_loops(self) -> Tensor:
+        """The place of each node's last self-loop, counted from 1, or 0 if it has none."""
+        places = torch.arange(1, self.size + 1, dtype=self.dst.dtype, device=self.device)
+        return self.max_over_in_edges(places * (self.src == self.dst))
 
     def _loop_places(self) -> Tensor:
         """Where the self-loops are among edges that are `on_host`. They are usually few."""
@@ -77,7 +74,7 @@ class EdgeList(Edges):
     def zero_loops(self, weight: Tensor) -> Tensor:
         if self.on_host:
             return weight.index_fill(axis(weight), self._loop_places(), 0)
-        return weight.masked_fill(column(self._is_loop(last=False), weight), 0)
+        return weight.masked_fill(column(self.src == self.dst, weight), 0)
 
     def loop_weights(self, weight: Tensor, last: bool) -> tuple[Tensor, Tensor]:
         if self.on_host and weight.ndim == 1 and not weight.requires_grad:
@@ -86,13 +83,16 @@ class EdgeList(Edges):
             return loops.loop_weights(weight[places], last)
 
         def find() -> tuple[Tensor, Tensor]:
-            is_loop = self._is_loop(last)
-            return is_loop, self.sum_over("in", is_loop.float()) != 0
+            found = self._last_loops() if last else self.src == self.dst
+            return found, (found if last else self.sum_over("in", found.float())) != 0
 
         # Learnable weights are normalised at every call, but their loops stay where they are.
         keeps = self.checked and weight.requires_grad
-        is_loop, has_loop = remember(self.memo, ("loops", last), find) if keeps else find()
-        total = self.sum_over("in", torch.where(column(is_loop, weight), weight, 0))
+        found, has_loop = remember(self.memo, ("loops", last), find) if keeps else find()
+        if last:
+            total = gather(F.pad(weight, (1, 0) if weight.ndim == 1 else (0, 0, 1, 0)), found)
+        else:
+            total = self.sum_over("in", torch.where(column(found, weight), weight, 0))
         return total, column(has_loop, weight) if self.zeros_are_edges else total != 0
 
     def max_over_in_edges(self, values: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from gcn_ext import checks
 from gcn_ext.graph import validation
-from gcn_ext.graph.deferred import DeferredChecks, all_equal
+from gcn_ext.graph.deferred import Check, DeferredChecks, all_equal
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.matrices import read_sparse
 from gcn_ext.graph.numpy_edges import NUMPY_BELOW, NUMPY_TYPES, Array
@@ -71,10 +71,15 @@ def check_weight(
         values = weight.detach() if weight.dtype == torch.float64 else weight.detach().float()
         if not mode.gpu:  # a CPU's time goes by the numbers, and a GPU's by the operations
             values = torch.stack(torch.aminmax(values))
-        if all_equal([(values, values.clamp(0, _LARGEST))], deferred):
+        if all_equal([usual_weight_check(values)], deferred):
             return False
     checks.finite(name, weight)
     return True
+
+
+def usual_weight_check(weight: Tensor) -> Check:
+    """It fails if some of `weight` is negative, NaN or beyond float32."""
+    return (values := weight.detach()), values.clamp(0, _LARGEST)
 
 
 def read_usual_weight(weight: Tensor) -> Array | None:

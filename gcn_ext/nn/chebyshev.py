@@ -16,7 +16,7 @@ from gcn_ext.nn.layer import Activation, Initializer, Layer
 from gcn_ext.operator.assemble import Recipe
 from gcn_ext.operator.bound import BoundOperator
 from gcn_ext.operator.lambda_max import Lambda, LambdaMax, is_default, read_lambda, resolve_default
-from gcn_ext.runtime.mode import USUAL, Mode, find_mode
+from gcn_ext.runtime.mode import Mode
 
 
 class Chebyshev(Layer):
@@ -41,6 +41,9 @@ class Chebyshev(Layer):
     def _coefficients(self) -> Tensor:
         return torch.stack(list(self._weights_and_bias()[0])).mT
 
+    def _may_wait(self, weight: Tensor | None) -> bool:
+        return True
+
     def _read_lambda(self, given: LambdaMax) -> Lambda:
         """The call's λ, or else the layer's. Only a float is the same for all graphs of a batch."""
         value = read_lambda(self.lambda_max if given is None else given, samples=True)
@@ -55,8 +58,9 @@ class Chebyshev(Layer):
         batch: Tensor | None = None,
     ) -> BoundOperator:
         """This layer's L̃ for one call, on the graph that the caller has `given` over `x`."""
-        mode, is_number = find_mode(x.device), isinstance(lambda_max, float)
-        if mode is USUAL and self._takes_shortcut and (is_number or is_default(lambda_max)):
+        mode, may_be_usual = self._find_mode(x, given, weight)
+        is_number = isinstance(lambda_max, float)
+        if may_be_usual and (is_number or is_default(lambda_max)):
             if small := self._read_small_graph(x, given, weight, mode, None):
                 rule = self._rule(small)
                 if isinstance(value := resolve_default(lambda_max, rule, small.signed), float):

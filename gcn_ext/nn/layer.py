@@ -44,7 +44,7 @@ class Layer(torch.nn.Module):
     _variants: Collection[str] = VARIANTS
     _takes_lambda: ClassVar[bool] = False
     _multi_hop: ClassVar[bool] = False  # it propagates several times, so its graph must be square
-    _takes_shortcut: ClassVar[bool] = False  # a `SmallOperator` has all that its filter uses
+    _builtin_fuses: ClassVar[bool] = False  # on a list of edges, it makes no messages
     _stored_as: ClassVar[str | None] = None  # its adapter and layout, if it has a twin
     _graph_argument: ClassVar[str]  # what `forward` calls the graph
     _one_set_fix: ClassVar[str] = ""  # advice for a graph that was read as two sets of nodes
@@ -105,21 +105,31 @@ class Layer(torch.nn.Module):
 
         If the layer `_takes_shortcut`, it may be a `SmallOperator`, which has only some methods.
         """
-        mode = find_mode(x.device)
-        may_be_usual = mode is USUAL
-        if mode.gpu and mode.caches:
-            waits = self.variant is not None or self._may_wait(weight)
-            # Only the general way can check weights in the same wait as the ids.
-            if (weight is None or not waits) and self._is_small_for_gpu(given, x, mode):
-                # A wait that the built-in lacks would cost more than caching saves.
-                may_be_usual, mode = True, mode if waits else mode.unchecked()
-        if may_be_usual and self._takes_shortcut and degree is None:
+        mode, may_be_usual = self._find_mode(x, given, weight)
+        if may_be_usual and self._takes_shortcut() and degree is None:
             if small := self._read_small_graph(x, given, weight, mode, pair):
                 return small.operator(self._rule(small))
         graph = self._read_graph(x, given, weight, mode, pair)
         if degree is not None:
             degree = checks.vector("degree", degree, x.size(-2), "input node", x.device)
         return self._bind(graph, Recipe(self._rule(graph, degree), degree), x.dtype, mode)
+
+    def _takes_shortcut(self) -> bool:
+        """Whether a `SmallOperator` has all that its filter uses. It drops and keeps nothing."""
+        return True
+
+    def _find_mode(self, x: Tensor, given: object, weight: Tensor | None) -> tuple[Mode, bool]:
+        """The mode of this call, and whether it is one in which to ask for the shortcut."""
+        mode = find_mode(x.device)
+        if not (mode.gpu and mode.caches):
+            return mode, mode is USUAL
+        if not mode.is_small_for_gpu(
+            numbers := self._count_messages(given, x), self._builtin_fuses
+        ):
+            return mode, False
+        if self.variant is None and not self._may_wait(weight):
+            mode = mode.unchecked()  # a wait that the built-in lacks costs more than caching saves
+        return mode, mode.is_tiny_for_gpu(numbers)
 
     # Each adapter supplies the methods from here to `_bind`.
 
@@ -146,8 +156,8 @@ class Layer(torch.nn.Module):
         """Whether our checks may wait for a GPU, which is mostly where the built-in waits too."""
         raise NotImplementedError
 
-    def _is_small_for_gpu(self, given: object, x: Tensor, mode: Mode) -> bool:
-        """Whether the caller has `given` a graph of the framework's that goes per edge there."""
+    def _count_messages(self, given: object, x: Tensor) -> float:
+        """Edges times features, or infinity unless `given` is the framework's list of edges."""
         raise NotImplementedError
 
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:

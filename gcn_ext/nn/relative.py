@@ -51,7 +51,7 @@ class Relative(Layer):
 
     def _initial(self, name: str, x_0: Tensor, M: BoundOperator, weight: Tensor) -> Tensor:
         """GCNII's initial features, for the nodes that `M` gives rows for."""
-        x_0, rows = as_dense(self._read_features(x_0, name)), M.graph.edges.num_dst
+        x_0, rows = as_dense(self._read_features(x_0, name)), M.edges.num_dst
         checks.fits(name, x_0, weight, len(weight))
         if x_0.size(-2) > rows:
             return x_0.narrow(-2, 0, rows)

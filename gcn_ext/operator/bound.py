@@ -24,7 +24,7 @@ from gcn_ext.operator.assemble import Recipe, prepare
 from gcn_ext.operator.matrix import Matrix
 from gcn_ext.operator.routes import Route, choose_route
 from gcn_ext.runtime.autocast import autocast_dtype, full_precision
-from gcn_ext.runtime.mode import Mode
+from gcn_ext.runtime.mode import PLAIN_TENSORS, Mode
 
 _PLAIN_BELOW = 2**22  # multiplications; with fewer, `F.linear` is as fast as any other means
 
@@ -98,7 +98,7 @@ class BoundOperator(BaseOperator):
         matrix: Matrix | None = None,
         transposed: bool = False,
     ) -> None:
-        self.graph, self.recipe, self.mode = graph, recipe, mode
+        self.graph, self.edges, self.recipe, self.mode = graph, graph.edges, recipe, mode
         # torch 2.7 cannot compile a named tuple as an argument's default.
         self.builtin = NO_BUILTIN if builtin is None else builtin
         self.dtype, self.traced, self.transposed = sum_dtype(dtype), mode.traced, transposed
@@ -119,10 +119,14 @@ class BoundOperator(BaseOperator):
         other.commutes, other.observer = self.commutes, self.observer
         return other
 
+    def transpose(self, mode: Mode) -> "BoundOperator":
+        return self.replace(self.matrix, not self.transposed, mode)
+
     def is_constant(self) -> bool:
-        """Whether no gradient flows into the matrix."""
+        """Whether the matrix is made of plain tensors, into which no gradient flows."""
         numbers = self.graph.weight, self.recipe.degree, self.recipe.lambda_max
-        return not any(isinstance(t, Tensor) and t.requires_grad for t in numbers)
+        tensors = [t for t in numbers if isinstance(t, Tensor)]
+        return all(type(t) in PLAIN_TENSORS and not t.requires_grad for t in tensors)
 
     @property
     def per_sample(self) -> bool:
@@ -136,9 +140,9 @@ class BoundOperator(BaseOperator):
         if x.layout != torch.strided or x.dtype is not self.dtype:
             x = as_dense(x).to(self.dtype)
         if self.transposed:
-            out = self.graph.edges.return_boundary(choose_route(self, x)(self, x))
+            out = self.edges.return_boundary(choose_route(self, x)(self, x))
         else:  # by the `intent`, a shard's ranks find out if only some of them have hooks
-            x = self.graph.edges.fetch_boundary(x, intent=self.commutes)
+            x = self.edges.fetch_boundary(x, intent=self.commutes)
             out = choose_route(self, x)(self, x)
         return add_terms(out, a, terms, self.mode.eager) if terms or a != 1 else out
 
@@ -149,7 +153,7 @@ class BoundOperator(BaseOperator):
         matrix, mode = self.matrix, self.mode
         if matrix is None or not (matrix.reused and mode.caches and is_constant(x)):
             return None
-        if x.layout != torch.strided or not self.graph.edges.decides_alone:
+        if x.layout != torch.strided or not self.edges.decides_alone:
             return None
         key = "propagated", id(matrix), *coefficients, cache.place(x, mode)
         propagate = functools.partial(self.polynomial, x.detach(), coefficients, MONOMIAL)
@@ -165,7 +169,7 @@ class BoundOperator(BaseOperator):
         """On a shard it depends on the widths alone, so that all ranks agree."""
         if not self.commutes or not isinstance(weight, Tensor):
             return builtin
-        edges = self.graph.edges
+        edges = self.edges
         if self.per_feature:  # which fit the narrower side
             return columns_spared(weight, terms, steps, None) > 0
         if edges.kind != "square" and x.layout != torch.strided:

@@ -20,6 +20,7 @@ from gcn_ext.kernels.sparse import cpu, csr, numpy_matrix
 from gcn_ext.kernels.sparse.backend import Backend
 from gcn_ext.operator import batched, custom_ops, dense, product
 from gcn_ext.operator.matrix import Matrix
+from gcn_ext.runtime.autograd import hooks_saved_tensors
 from gcn_ext.runtime.mode import PLAIN_TENSORS, Mode, sizes_satisfy
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ TINY_BELOW = 2**15
 _SORTS_FROM = 7  # features
 _LEARNABLE_BELOW = 2**17  # edges times features
 _DENSE_FROM = 4096  # edges
+_SORTS_AFTER = 4  # sorts' worth of messages, so that a GPU's sort adds a quarter at most
 _PIECE = 2**24  # numbers in the messages that are made at once
 
 
@@ -48,24 +50,22 @@ def choose_shortcut(
 ) -> Shortcut | None:
     """How `small.py` serves a call, if it does. `choose_route` is then never asked.
 
-    The mode must be `USUAL`, or on a GPU, that of a small graph with no weights to check. A layer
-    gives its `lean_width` if it adds no loops and passes messages once. Its built-in is then so
-    quick that more calls need the shortcut. It does not ask whether the graph is new, so that
-    equal calls give equal bits.
+    The mode must be `USUAL`, or on a GPU, that of a tiny graph. A layer gives its `lean_width` if
+    it adds no loops and passes messages once. Its built-in is then so quick that more calls need
+    the shortcut. It does not ask whether the graph is new, so that equal calls give equal bits.
     """
     if not (edges := ids.shape[-1]) or ids.dtype not in ID_TYPES or ids.device != x.device:
         return None
     if type(x) is not Tensor or x.layout is not torch.strided:
         return None
+    if weight is not None and not _is_usual(weight, edges, x):
+        return None
+    if mode.gpu:
+        return "per_edge"
     # The shortcut takes batch dimensions edge by edge.
     if x.ndim != 2 and not _has_few_messages(edges, x, TINY_BELOW):
         return None
-    if weight is not None and not _is_usual(weight, edges, x):
-        return None
     width = math.inf if lean_width is None else lean_width
-    if mode.gpu:
-        # With no matrix kept, `plain` is the faster on many messages, as it scales only the nodes.
-        return "per_edge" if mode.caches or edges * width < _PIECE else None
     if weight is not None and not is_constant(weight):
         return "per_edge" if edges * width < _LEARNABLE_BELOW else None
     # On narrow features, the built-in would finish with a new graph before we had sorted it.
@@ -153,10 +153,20 @@ def _is_tiny(M: "BoundOperator", x: Tensor, limit: int) -> bool:
 
 
 def _is_small_for_gpu(M: "BoundOperator", x: Tensor) -> bool:
-    """A `Graph` that is held is sorted once, and that pays at any size."""
-    width = x.numel() // max(x.shape[-2], 1)
-    graph, builtin_fuses = M.graph, M.builtin.fuses or M.graph.origin != "edge_index"
-    return not graph.held and M.mode.is_small_for_gpu(graph.edges.size, width, builtin_fuses)
+    """Whether sorting may not pay. It does on a `Graph` that is held, or on one that keeps coming.
+
+    A GPU's last bits vary anyway, so here alone, the route may depend on earlier calls.
+    """
+    graph, edges, mode = M.graph, M.edges, M.mode
+    numbers = edges.size * x.numel() // max(x.shape[-2], 1)
+    builtin_fuses = M.builtin.fuses or graph.origin != "edge_index"
+    if graph.held or not mode.is_small_for_gpu(numbers, builtin_fuses):
+        return False
+    # A checkpoint's two runs must save the same tensors.
+    if mode.is_tiny_for_gpu(numbers) or hooks_saved_tensors():
+        return True
+    so_far = edges.memo["numbers in messages"] = edges.memo.get("numbers in messages", 0) + numbers
+    return mode.is_small_for_gpu(so_far / _SORTS_AFTER)
 
 
 def _is_loaded(M: "BoundOperator", x: Tensor) -> bool:

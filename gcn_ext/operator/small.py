@@ -12,10 +12,11 @@ from gcn_ext.core.conventions import Convention
 from gcn_ext.core.protocols import Kind
 from gcn_ext.core.scatter import sum_dtype
 from gcn_ext.graph import cache
+from gcn_ext.graph.deferred import DeferredChecks, any_unequal
 from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.ids import Form, Ids, borrow, copy
 from gcn_ext.graph.numpy_edges import Array, NumpyEdges, read_edges, read_ids
-from gcn_ext.graph.weights import read_usual_weight
+from gcn_ext.graph.weights import is_constant, read_usual_weight, usual_weight_check
 from gcn_ext.operator.assemble import MOST_MATRICES
 from gcn_ext.operator.routes import Shortcut, choose_shortcut
 from gcn_ext.operator.small_operator import NumpyOperator, PerEdgeOperator, SmallOperator
@@ -39,27 +40,50 @@ def read_graph(
     if (route := choose_shortcut(ids[-1], sizes, weight, x, mode, lean_width)) is None:
         return None
     reverse, dtype = form == "dst_src", sum_dtype(x.dtype)
+    if mode.gpu:
+        return _read_on_gpu(Ids(ids, form, sizes, kind), weight, dtype, mode)
     if route == "per_edge" and weight is not None:
         weight = weight if weight.dtype is dtype else weight.to(dtype)
-        if mode.readable:
-            if read_usual_weight(weight) is None or read_ids(ids, reverse, sizes) is None:
-                return None
-            # Too little could be kept to repay a hash, so this copy serves one call.
-            ids, mode = tuple(map(torch.clone, ids)), mode.unchecked()
-    if not mode.readable:
-        return SmallGraph(borrow(Ids(ids, form, sizes, kind), mode), weight, dtype, route, mode)
+        if read_usual_weight(weight) is None or read_ids(ids, reverse, sizes) is None:
+            return None
+        # Too little could be kept to repay a hash, so this copy serves one call.
+        copied, mode = Ids(tuple(map(torch.clone, ids)), form, sizes, kind), mode.unchecked()
+        return SmallGraph(borrow(copied, mode), weight, dtype, route, mode)
 
     def make() -> SmallGraph | None:
-        if mode.gpu:
-            copied = copy(Ids(ids, form, sizes, kind), mode, None)
-            return SmallGraph(copied, None, dtype, route, mode)
         edges = read_edges(ids, reverse, sizes, kind)
         return None if edges is None else SmallGraph(edges, None, dtype, route, mode)
 
-    # On a GPU it has no weights, so its degrees are exact and also serve deterministic mode.
     key = cache.place(ids[-1], mode), form, sizes, kind, dtype, route
     graph = cache.get(key, ids, ids[-1:], make, mode)
     return graph if graph is None or weight is None else graph.with_weight(weight)
+
+
+def _read_on_gpu(
+    ids: Ids, weight: Tensor | None, dtype: torch.dtype, mode: Mode
+) -> "SmallGraph | None":
+    """If the mode allows, it waits once: to check the ids and weights, or to see them unchanged."""
+    if not mode.readable:
+        values = weight if weight is None or weight.dtype is dtype else weight.to(dtype)
+        return SmallGraph(borrow(ids, mode), values, dtype, "per_edge", mode)
+    is_learnable = weight is not None and not is_constant(weight)
+
+    def make() -> SmallGraph | None:
+        if weight is None:
+            return SmallGraph(copy(ids, mode, None), None, dtype, "per_edge", mode)
+        edges = copy(ids, mode, deferred := DeferredChecks())
+        values = weight.to(dtype) if is_learnable else weight.detach().to(dtype, copy=True)
+        is_unusual = any_unequal([*deferred.checks, usual_weight_check(values)])
+        # The weights of self-loops take a dozen operations, so the same wait tells if any exist.
+        failed, edges.has_loops = torch.stack([is_unusual, (edges.src == edges.dst).any()]).tolist()
+        return None if failed else SmallGraph(edges, values, dtype, "per_edge", mode)
+
+    if is_learnable:
+        return make()
+    owners = ids.tensors[-1:] if weight is None else (ids.tensors[-1], weight)
+    # A GPU sums weights in any order, so degrees from before deterministic mode will not do in it.
+    key = *(cache.place(t, mode) for t in owners), ids[1:], dtype, mode.ordered
+    return cache.get(key, (*ids.tensors[:-1], *owners), owners, make, mode)
 
 
 class SmallGraph:

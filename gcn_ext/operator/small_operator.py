@@ -1,13 +1,15 @@
 """The operators that filters are given on the shortcut in `small.py`, and their gradients."""
 
+import copy
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from gcn_ext.core.conventions import Convention
+from gcn_ext.core.filters import clenshaw
 from gcn_ext.core.normalise import Factors, normalise
-from gcn_ext.core.protocols import Bias, Scalar, Term, Weight
+from gcn_ext.core.protocols import Basis, Bias, Coefficients, Scalar, Term, Weight
 from gcn_ext.core.scatter import as_dense
 from gcn_ext.core.spectrum import scaled_laplacian
 from gcn_ext.core.weights import columns_spared
@@ -15,19 +17,21 @@ from gcn_ext.graph.edge_list import EdgeList
 from gcn_ext.graph.numpy_edges import NumpyEdges
 from gcn_ext.kernels.dense.sums import add_terms
 from gcn_ext.kernels.sparse.numpy_matrix import NumpyMatrix
+from gcn_ext.operator import polynomial
 from gcn_ext.operator.bound import BaseOperator
 from gcn_ext.operator.lambda_max import refuse_tiny
 from gcn_ext.operator.matrix import Matrix
 from gcn_ext.runtime.autograd import Context, Gradients, is_batched, outside_inference_mode, release
+from gcn_ext.runtime.mode import Mode
 
 if TYPE_CHECKING:
     from gcn_ext.operator.small import SmallGraph
 
 
 class SmallOperator(BaseOperator):
-    """The part of `core.protocols.OperatorLike` that the GCN, series and ARMA filters use."""
+    """`core.protocols.OperatorLike`, less `cached_polynomial` and `with_dropout`."""
 
-    traced = per_feature = per_sample = False
+    traced = per_feature = per_sample = transposed = False
 
     def __init__(self, graph: "SmallGraph", rule: Convention, lambda_max: float | None) -> None:
         self.edges, self.weight, self.dtype = graph.edges, graph.weight, graph.dtype
@@ -54,8 +58,11 @@ class SmallOperator(BaseOperator):
     def step(self, x: Tensor, a: Scalar = 1.0, *terms: Term) -> Tensor:
         x = x if x.dtype is self.dtype else x.to(self.dtype)
         # `x` may have batch dimensions, or come from an unusual weight or a module in its place.
-        out = self.multiply(x) if type(x) is Tensor and x.ndim == 2 else self.per_edge(as_dense(x))
-        return add_terms(out, a, terms, True) if terms or a != 1 else out
+        if (eager := self.mode.eager) and type(x) is Tensor and x.ndim == 2:
+            out = self.multiply(x, self.transposed)
+        else:
+            out = self.per_edge(as_dense(x), self.transposed)
+        return add_terms(out, a, terms, eager) if terms or a != 1 else out
 
     def weight_first(
         self, x: Tensor, weight: Weight, builtin: bool = False, terms: int = 1, steps: float = 1
@@ -82,6 +89,11 @@ class PerEdgeOperator(SmallOperator):
 
     multiply = per_edge
 
+    def polynomial(self, x: Tensor, coefficients: Coefficients, basis: Basis) -> Tensor:
+        """Autograd's own backward pass costs the host less than one that is written in Python."""
+        x = x.to(self.dtype)
+        return clenshaw(self, [(c, x) for c in coefficients], basis)  # type: ignore[arg-type]
+
 
 class NumpyOperator(SmallOperator):
     """A sparse product on the CPU, for constant weights."""
@@ -107,6 +119,16 @@ class NumpyOperator(SmallOperator):
         if x.requires_grad and torch.is_grad_enabled():
             return _Product.apply(x, (self, transposed))
         return self.matrix.multiply(x, transposed)
+
+    polynomial = polynomial.apply
+
+    def transpose(self, mode: Mode) -> "NumpyOperator":
+        other = copy.copy(self)
+        other.transposed, other.mode = not self.transposed, mode
+        return other
+
+    def is_constant(self) -> bool:
+        return True
 
 
 class _Product(torch.autograd.Function):

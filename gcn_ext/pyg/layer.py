@@ -1,5 +1,6 @@
 """What the PyG layers share."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
@@ -185,11 +186,10 @@ class PyGLayer(Layer, MessagePassing):
         keeps_degrees = vars(self).get("cached") and getattr(self, "normalize", True)
         return bool(self._adds_loops() or keeps_degrees)
 
-    def _is_small_for_gpu(self, given: object, x: Tensor, mode: Mode) -> bool:
+    def _count_messages(self, given: object, x: Tensor) -> float:
         if not isinstance(given, Tensor) or given.layout != torch.strided:
-            return False
-        width = count_propagated(x, vars(self).get("out_channels"))
-        return mode.is_small_for_gpu(given.numel() // 2, width)
+            return math.inf
+        return given.numel() // 2 * count_propagated(x, vars(self).get("out_channels"))
 
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:
         if (observed := hooks.observed(self, graph.origin != "edge_index")) is None:

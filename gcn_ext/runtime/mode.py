@@ -47,13 +47,17 @@ class Mode(NamedTuple):
     forced: bool = False  # `use_kernel` asks for fused kernels at any size
     ordered: bool = False  # a GPU must add in a fixed order, as deterministic mode asks
 
-    def is_small_for_gpu(self, edges: int, width: int, builtin_fuses: bool = False) -> bool:
-        """Whether a GPU would spend less on messages of that `width` than its host on sorting.
+    def is_small_for_gpu(self, numbers: float, builtin_fuses: bool = False) -> bool:
+        """Whether a GPU would spend less on messages of so many `numbers` than its host on sorting.
 
         Beside a built-in that makes no messages, ours must also stay small in memory.
         """
         limit = GPU_FUSES_FROM / 64 if builtin_fuses else GPU_FUSES_FROM
-        return self.gpu and not self.forced and edges * width < limit
+        return self.gpu and not self.forced and numbers < limit
+
+    def is_tiny_for_gpu(self, numbers: float) -> bool:
+        """Whether it would keep up with its host, so that not even a sorted graph would gain."""
+        return self.is_small_for_gpu(8 * numbers)
 
     @functools.cache  # noqa: B019 (there are few modes)
     def unchecked(self) -> "Mode":

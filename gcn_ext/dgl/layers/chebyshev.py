@@ -63,7 +63,7 @@ class ChebConv(_Spectral, builtin.ChebConv):
         bias_initializer: Fills the bias in place.
     """
 
-    _stored_as, _takes_shortcut = "dgl cheb", True
+    _stored_as = "dgl cheb"
     _drop_in = DropIn(
         builtin.ChebConv,
         lambda layer, graph: DGL_CHEB,

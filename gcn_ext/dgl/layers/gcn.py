@@ -39,7 +39,7 @@ class GraphConv(DGLLayer, builtin.GraphConv):
         bias_initializer: Fills the bias in place.
     """
 
-    _stored_as, _takes_shortcut, _takes_weights_per_feature = "dgl gcn", True, True
+    _stored_as, _takes_weights_per_feature = "dgl gcn", True
     _drop_in = DropIn(
         builtin.GraphConv,
         lambda layer, graph: DGL_NORM[layer._norm],

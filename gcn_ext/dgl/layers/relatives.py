@@ -47,6 +47,9 @@ class SGConv(_Relative, builtin.SGConv):
     def _after_revert(self) -> None:
         self._cached = False
 
+    def _takes_shortcut(self) -> bool:
+        return not self._cached
+
     @entry
     def forward(self, graph: DGLGraph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         x = self._read_features(feat)
@@ -70,16 +73,20 @@ class APPNPConv(_Relative, builtin.APPNPConv):
     def _may_wait(self, weight: Tensor | None) -> bool:
         return True
 
+    def _takes_shortcut(self) -> bool:
+        return not self._drops()
+
+    def _drops(self) -> bool:
+        drop = self.edge_drop
+        is_plain = type(drop) in (nn.Dropout, Dropout) and not is_hooked(drop)
+        return not is_plain or bool(drop.training and drop.p)
+
     @entry
     def forward(self, graph: DGLGraph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:
         flat = isinstance(feat, Tensor) and feat.ndim == 1
-        x, drop = self._read_features(feat[:, None] if flat else feat), self.edge_drop
-        M = self._operator(x, graph, edge_weight)
-        idle = type(drop) in (nn.Dropout, Dropout) and not (
-            (drop.training and drop.p) or is_hooked(drop)
-        )
-        out = relatives.appnp(M, x, self._k, number(self._alpha), None if idle else drop)
-        out = self._result(out, x)
+        x = self._read_features(feat[:, None] if flat else feat)
+        M, drop = self._operator(x, graph, edge_weight), self.edge_drop if self._drops() else None
+        out = self._result(relatives.appnp(M, x, self._k, number(self._alpha), drop), x)
         return out.squeeze(1) if flat else out
 
 
@@ -87,7 +94,6 @@ class TAGConv(_Relative, builtin.TAGConv):
     """Topology-adaptive convolution (Du et al. 2017): `activation(Σ_i Mⁱ X W_i + b)` for i ≤ k."""
 
     _drop_in = DropIn(builtin.TAGConv, _in_degrees)
-    _takes_shortcut = True
 
     @entry
     def forward(self, graph: DGLGraph, feat: Tensor, edge_weight: Tensor | None = None) -> Tensor:

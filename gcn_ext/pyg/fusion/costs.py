@@ -27,7 +27,7 @@ def reason_not_to_fuse(
     if edges < nodes * (_MIN_DEGREE if trains else _MIN_DEGREE_WITHOUT_GRADIENT):
         return "the graph has a low degree"
     if mode.gpu:  # a stand-in costs the host so much that it pays only at four times the size
-        return SMALL if mode.is_small_for_gpu(edges // 4, width) else None
+        return SMALL if mode.is_small_for_gpu(edges * width / 4) else None
     if 4 * edges * width >= LARGE:  # messages of this size come in fresh pages, which are slow
         return None
     work = edges * (width + _PER_EDGE if heads == 1 else width - _PER_HEAD * heads)

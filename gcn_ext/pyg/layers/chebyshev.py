@@ -52,7 +52,7 @@ class ChebConv(_Spectral, builtin.ChebConv):
         **kwargs: The arguments of `MessagePassing`.
     """
 
-    _stored_as, _takes_shortcut = "pyg cheb", True
+    _stored_as = "pyg cheb"
     _drop_in = DropIn(
         builtin.ChebConv,
         get_laplacian,

@@ -44,7 +44,7 @@ class GCNConv(PyGLayer, builtin.GCNConv):
         **kwargs: The arguments of `MessagePassing`.
     """
 
-    _stored_as, _builtin_saves_x, _takes_shortcut = "pyg gcn", True, True
+    _stored_as, _builtin_saves_x = "pyg gcn", True
     _drop_in = DropIn(
         builtin.GCNConv,
         gcn_norm("normalize", "add_self_loops", "improved"),

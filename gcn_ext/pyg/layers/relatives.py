@@ -25,6 +25,9 @@ class _Relative(Relative, PyGLayer):
 
 
 class _Precomputing(_Relative):
+    def _takes_shortcut(self) -> bool:
+        return not self.cached
+
     def _linear(self, x: Tensor) -> tuple[Weight, Bias]:
         (weight,) = self._weights((self.lin,), x, biased=True)
         return weight, self.lin.bias if isinstance(weight, Tensor) else None
@@ -83,13 +86,19 @@ class APPNP(_Relative, builtin.APPNP):
         gains_nothing=(runs_per_edge,),
     )
 
+    def _takes_shortcut(self) -> bool:
+        return not self._drops()
+
+    def _drops(self) -> bool:
+        return self.training and self.dropout > 0
+
     @entry
     def forward(
         self, x: Tensor, edge_index: Adjacency, edge_weight: Tensor | None = None
     ) -> Tensor:
         x = self._read_features(x)
         M = self._operator(x, edge_index, edge_weight)
-        drop = partial(F.dropout, p=self.dropout) if self.training and self.dropout > 0 else None
+        drop = partial(F.dropout, p=self.dropout) if self._drops() else None
         return self._result(relatives.appnp(M, x, self.K, number(self.alpha), drop), x)
 
 
@@ -102,7 +111,6 @@ class TAGConv(_Relative, builtin.TAGConv):
         differs=(skips_hooks(1),),
         gains_nothing=(runs_per_edge,),
     )
-    _takes_shortcut = True
 
     @entry
     def forward(
@@ -138,7 +146,7 @@ class LGConv(_Relative, builtin.LGConv):
     """LightGCN's propagation (He et al. 2020): `D^-½ A D^-½ X`, without loops or weights."""
 
     _drop_in = DropIn(builtin.LGConv, gcn_norm("normalize"), gains_nothing=(runs_per_edge,))
-    _multi_hop, _takes_shortcut = False, True
+    _multi_hop = False
 
     def _adds_loops(self) -> bool:
         return False
@@ -156,7 +164,6 @@ class ARMAConv(_Relative, builtin.ARMAConv):
     """ARMA filters (Bianchi et al. 2019): the mean over stacks of `H ← act(M H W + X V + b)`."""
 
     _drop_in = DropIn(builtin.ARMAConv, gcn_norm(), gains_nothing=(runs_per_edge,))
-    _takes_shortcut = True
 
     @entry
     def forward(
