@@ -559,6 +559,28 @@ class TestSmallGraphs:
         assert "scatter_reduce" not in dict(tally(layer, x, edges, weight).operators)
 
     @pytest.mark.pyg
+    @pytest.mark.parametrize("name", ["SGConv", "ChebConv", "MixHopConv"])
+    def test_a_hook_that_makes_the_messages_wide_does_not_make_them_large(self, name, monkeypatch):
+        monkeypatch.setattr("gcn_ext.runtime.mode.GPU_FUSES_FROM", 10 * E)
+        layer = getattr(gcn_ext.pyg, name)(20, 1, [0, 1] if name == "MixHopConv" else 2)
+        for lin in getattr(layer, "lins", None) or [layer.lin]:
+            lin.register_forward_hook(lambda *_: None)
+        assert tally(layer, torch.randn(N, 20), drawn()[0]).fused
+
+    @each_adapter
+    @pytest.mark.parametrize("weights", ["constant", "learnable"])
+    @pytest.mark.parametrize("kind", ["GCN", "D - A"])
+    def test_a_second_step_waits_once(self, adapter, kind, weights):
+        options = {"normalization": None} if adapter.name == "pyg" else {"variant": "laplacian"}
+        gcn = "GCNConv" if adapter.name == "pyg" else "GraphConv"
+        layer, x = build(adapter, gcn) if kind == "GCN" else build(adapter, "ChebConv", **options)
+        edges, weight = drawn()
+        given = adapter.graph(edges, N), weight.requires_grad_(weights == "learnable")
+        step(adapter, layer, x, *given)
+        assert len(tally(step, adapter, layer, x, *given).waits) == 1
+
+    @pytest.mark.skipif(torch.__version__ < "2.8", reason="it cannot tell a checkpoint's call")
+    @pytest.mark.pyg
     @pytest.mark.parametrize("learnable", [False, True])
     @pytest.mark.parametrize(("share", "unsorted_steps"), [(2, 7), (8, 31), (9, 40)])
     def test_one_that_keeps_coming_is_sorted_unless_it_is_tiny(

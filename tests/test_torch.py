@@ -12,6 +12,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
+import gcn_ext
 from gcn_ext import Graph
 from gcn_ext.kernels.dense import large
 
@@ -80,6 +81,19 @@ def test_function_transforms(adapter, kind, name):
     }[name]()
     close(TRANSFORMS[name](ours, x, w), wanted, 1e-7)
     close(ours(x, w), dense(x, w), 1e-7)  # nothing of the transform was cached
+
+
+@pytest.mark.pyg
+@pytest.mark.parametrize("name", ["vmap weights", "jacrev", "jacfwd"])
+def test_transforms_on_ids_of_32_bits(name):
+    layer, (n, edges, weight) = gcn_ext.pyg.GCNConv(3, 2).double(), random_graph(6, 30)
+    x = torch.randn(n, 3).double()
+    wanted, *others = (
+        TRANSFORMS[name](lambda x, w, graph=graph: layer(x, graph, w), x, weight)
+        for graph in (edges, edges.int(), gcn_ext.Graph(edges))
+    )
+    for found in others:
+        close(found, wanted)
 
 
 @recent

@@ -13,7 +13,7 @@ from gcn_ext.dgl import kernel
 from gcn_ext.dgl.graph import read_graph
 from gcn_ext.graph.dgl_graphs import DGLGraph, read_ids
 from gcn_ext.graph.graph import Graph
-from gcn_ext.nn.layer import Activation, Layer, Pair, count_propagated
+from gcn_ext.nn.layer import Activation, Layer, Pair
 from gcn_ext.nn.modules import plain_linear
 from gcn_ext.operator import small
 from gcn_ext.operator.assemble import Recipe
@@ -28,7 +28,7 @@ class ArgumentError(ValueError, dgl.DGLError):
 
 
 class DGLLayer(Layer):
-    _graph_argument, _builtin_fuses = "graph", True
+    _graph_argument, _outputs_name, _builtin_fuses = "graph", "_out_feats", True
     _allow_zero_in_degree = True  # for a layer whose built-in lacks the option
     _takes_weights_per_feature = False
 
@@ -53,10 +53,8 @@ class DGLLayer(Layer):
         checks.fits("feat", x, found[0], found[0].shape[1] // terms)
         return found
 
-    def _count_messages(self, given: DGLGraph, x: Tensor) -> float:
-        if not isinstance(given, dgl.DGLGraph):
-            return math.inf
-        return given.num_edges() * count_propagated(x, getattr(self, "_out_feats", None))
+    def _count_edges(self, given: DGLGraph) -> float:
+        return given.num_edges() if isinstance(given, dgl.DGLGraph) else math.inf
 
     def _read_graph(
         self,
@@ -73,6 +71,8 @@ class DGLLayer(Layer):
     ) -> small.SmallGraph | None:
         if not isinstance(given, dgl.DGLGraph):
             return None
+        if mode.gpu and weight is not None and self._needs_in_edges():
+            return None  # the general way waits to look for them once, and not for each new weight
         tensors, form, sizes, kind, *_ = read_ids(given, mode)
         if form != "src_dst" or sizes is None or sizes[0] != x.shape[-2]:
             return None
@@ -89,9 +89,12 @@ class DGLLayer(Layer):
             )
         return BoundOperator(graph, recipe, dtype, mode, _BUILTIN)
 
+    def _needs_in_edges(self) -> bool:
+        return not self._allow_zero_in_degree and self.variant is None
+
     def _refuses(self, graph: Any) -> bool:
         """Whether a `Graph` or a `SmallGraph` has nodes without in-edges, and must not."""
-        if self._allow_zero_in_degree or self.variant is not None:
+        if not self._needs_in_edges():
             return False
         edges = graph.edges
         memo = edges.memo if edges.zeros_are_edges else graph.memo  # a matrix's weights decide

@@ -40,9 +40,9 @@ class EdgeList(Edges):
         return torch.ones(self.size, dtype=dtype, device=self.device)
 
     def sum_over(self, side: Side, weight: Tensor) -> Tensor:
-        if side == "in":
-            return scatter_sum(weight, self.dst, self.num_dst, self.sums_in_place)
-        return self.return_boundary(scatter_sum(weight, self.src, self.num_src, self.sums_in_place))
+        ends, size = (self.dst, self.num_dst) if side == "in" else (self.src, self.num_src)
+        sums = scatter_sum(weight, self._as_index(ends), size, self.sums_in_place)
+        return sums if side == "in" else self.return_boundary(sums)
 
     def count(self, side: Side, weight: Values, dtype: torch.dtype) -> Tensor:
         if not self.zeros_are_edges:
@@ -57,15 +57,14 @@ class EdgeList(Edges):
         return column(counts.to(dtype), weight)
 
     def at_dst(self, values: Tensor) -> Tensor:
-        return gather(values, self.dst)
+        return gather(values, self._as_index(self.dst))
 
     def at_src(self, values: Tensor) -> Tensor:
-        return gather(values, self.src)
+        return gather(values, self._as_index(self.src))
 
-    def _last_loops(self) -> Tensor:
-        """The place of each node's last self-loop, counted from 1, or 0 if it has none."""
-        places = torch.arange(1, self.size + 1, dtype=self.dst.dtype, device=self.device)
-        return self.max_over_in_edges(places * (self.src == self.dst))
+    def _as_index(self, ids: Tensor) -> Tensor:
+        """Under vmap, where edges are never `checked`, an older torch refuses 32-bit ids."""
+        return ids if self.checked else ids.long()
 
     def _loop_places(self) -> Tensor:
         """Where the self-loops are among edges that are `on_host`. They are usually few."""
@@ -82,17 +81,22 @@ class EdgeList(Edges):
             loops = self.with_ends(self.src[places], self.dst[places]).uncached()
             return loops.loop_weights(weight[places], last)
 
-        def find() -> tuple[Tensor, Tensor]:
-            found = self._last_loops() if last else self.src == self.dst
-            return found, (found if last else self.sum_over("in", found.float())) != 0
+        def find() -> tuple[Tensor, Tensor, Tensor | None]:
+            is_loop = self.src == self.dst
+            if not last:
+                return is_loop, self.sum_over("in", is_loop.float()) != 0, None
+            # The place of each node's last loop, counted from 1, or 0 if it has none.
+            places = torch.arange(1, self.size + 1, dtype=self.dst.dtype, device=self.device)
+            places = self._as_index(self.max_over_in_edges(places * is_loop))
+            return is_loop, places != 0, places
 
         # Learnable weights are normalised at every call, but their loops stay where they are.
         keeps = self.checked and weight.requires_grad
-        found, has_loop = remember(self.memo, ("loops", last), find) if keeps else find()
-        if last:
-            total = gather(F.pad(weight, (1, 0) if weight.ndim == 1 else (0, 0, 1, 0)), found)
+        is_loop, has_loop, latest = remember(self.memo, ("loops", last), find) if keeps else find()
+        if latest is None:
+            total = self.sum_over("in", torch.where(column(is_loop, weight), weight, 0))
         else:
-            total = self.sum_over("in", torch.where(column(found, weight), weight, 0))
+            total = gather(F.pad(weight, (1, 0) if weight.ndim == 1 else (0, 0, 1, 0)), latest)
         return total, column(has_loop, weight) if self.zeros_are_edges else total != 0
 
     def max_over_in_edges(self, values: Tensor) -> Tensor:
@@ -100,9 +104,8 @@ class EdgeList(Edges):
 
     def multiply(self, values: Tensor | None, x: Tensor, transposed: bool) -> Tensor:
         src, dst = (self.dst, self.src) if transposed else (self.src, self.dst)
-        # With 32-bit ids, a CPU takes ten times as long over the gradient. Under vmap, where edges
-        # are never `checked`, this becomes a `gather`, which refuses them.
-        messages = x.index_select(-2, src if self.checked and not self.on_host else src.long())
+        # With 32-bit ids, a CPU takes ten times as long over the gradient.
+        messages = x.index_select(-2, src.long() if self.on_host else self._as_index(src))
         if values is not None:
             messages = column(values, x) * messages
         return scatter_sum(

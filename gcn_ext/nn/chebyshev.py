@@ -41,6 +41,10 @@ class Chebyshev(Layer):
     def _coefficients(self) -> Tensor:
         return torch.stack(list(self._weights_and_bias()[0])).mT
 
+    def _is_normalised(self) -> bool:
+        """If its Laplacian is not, the default λ depends on the graph."""
+        return self.variant != "laplacian"
+
     def _may_wait(self, weight: Tensor | None) -> bool:
         return True
 
@@ -60,7 +64,7 @@ class Chebyshev(Layer):
         """This layer's L̃ for one call, on the graph that the caller has `given` over `x`."""
         mode, may_be_usual = self._find_mode(x, given, weight)
         is_number = isinstance(lambda_max, float)
-        if may_be_usual and (is_number or is_default(lambda_max)):
+        if may_be_usual and (is_number or (is_default(lambda_max) and self._is_normalised())):
             if small := self._read_small_graph(x, given, weight, mode, None):
                 rule = self._rule(small)
                 if isinstance(value := resolve_default(lambda_max, rule, small.signed), float):

@@ -27,11 +27,6 @@ class Pair(NamedTuple):
     num_dst: int | None = None  # if the destinations' features tell it
 
 
-def count_propagated(x: Tensor, outputs: int | None) -> int:
-    """The numbers in each message, for a layer that propagates on its narrower side."""
-    return x.shape[:-2].numel() * min(x.shape[-1], outputs or x.shape[-1])
-
-
 class Layer(torch.nn.Module):
     """Mixed into each layer of both adapters."""
 
@@ -47,6 +42,7 @@ class Layer(torch.nn.Module):
     _builtin_fuses: ClassVar[bool] = False  # on a list of edges, it makes no messages
     _stored_as: ClassVar[str | None] = None  # its adapter and layout, if it has a twin
     _graph_argument: ClassVar[str]  # what `forward` calls the graph
+    _outputs_name: ClassVar[str]  # the attribute that holds its number of outputs, if it has one
     _one_set_fix: ClassVar[str] = ""  # advice for a graph that was read as two sets of nodes
 
     if TYPE_CHECKING:  # the built-ins that this is mixed with carry no types
@@ -115,7 +111,7 @@ class Layer(torch.nn.Module):
         return self._bind(graph, Recipe(self._rule(graph, degree), degree), x.dtype, mode)
 
     def _takes_shortcut(self) -> bool:
-        """Whether a `SmallOperator` has all that its filter uses. It drops and keeps nothing."""
+        """False if its filter drops edges or keeps features, which a `SmallOperator` cannot."""
         return True
 
     def _find_mode(self, x: Tensor, given: object, weight: Tensor | None) -> tuple[Mode, bool]:
@@ -123,13 +119,15 @@ class Layer(torch.nn.Module):
         mode = find_mode(x.device)
         if not (mode.gpu and mode.caches):
             return mode, mode is USUAL
-        if not mode.is_small_for_gpu(
-            numbers := self._count_messages(given, x), self._builtin_fuses
-        ):
+        # A filter propagates on the narrower side of its weight, unless a hook or autocast objects.
+        narrow, wide = sorted((x.shape[-1], vars(self).get(self._outputs_name) or x.shape[-1]))
+        edges, fuses = self._count_edges(given) * x.shape[:-2].numel(), self._builtin_fuses
+        if not mode.is_small_for_gpu(edges * narrow, fuses):
             return mode, False
         if self.variant is None and not self._may_wait(weight):
             mode = mode.unchecked()  # a wait that the built-in lacks costs more than caching saves
-        return mode, mode.is_tiny_for_gpu(numbers)
+        is_tiny = mode.is_tiny_for_gpu(edges * narrow)
+        return mode, is_tiny and mode.is_small_for_gpu(edges * wide, fuses)
 
     # Each adapter supplies the methods from here to `_bind`.
 
@@ -156,8 +154,8 @@ class Layer(torch.nn.Module):
         """Whether our checks may wait for a GPU, which is mostly where the built-in waits too."""
         raise NotImplementedError
 
-    def _count_messages(self, given: object, x: Tensor) -> float:
-        """Edges times features, or infinity unless `given` is the framework's list of edges."""
+    def _count_edges(self, given: object) -> float:
+        """The edges of `given` if it is the framework's own list of them, or else infinity."""
         raise NotImplementedError
 
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:

@@ -36,7 +36,9 @@ TINY_BELOW = 2**15
 _SORTS_FROM = 7  # features
 _LEARNABLE_BELOW = 2**17  # edges times features
 _DENSE_FROM = 4096  # edges
-_SORTS_AFTER = 4  # sorts' worth of messages, so that a GPU's sort adds a quarter at most
+# A GPU sorts a graph whose messages have added up to so many times `GPU_FUSES_FROM`. By then, they
+# have cost several times as much as the sort, so little is lost if the graph never comes again.
+_SORTS_AFTER = 4
 _PIECE = 2**24  # numbers in the messages that are made at once
 
 

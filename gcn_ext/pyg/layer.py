@@ -18,7 +18,7 @@ from gcn_ext.graph.ids import Form
 from gcn_ext.kernels.sparse import csr
 from gcn_ext.kernels.sparse.backend import Backend
 from gcn_ext.nn.drop_in import AnyLayer
-from gcn_ext.nn.layer import Activation, Layer, Pair, count_propagated
+from gcn_ext.nn.layer import Activation, Layer, Pair
 from gcn_ext.nn.modules import plain_linear
 from gcn_ext.operator import small
 from gcn_ext.operator.assemble import Recipe
@@ -37,7 +37,7 @@ class PyGLayer(Layer, MessagePassing):
     """The part of a layer that deals with `MessagePassing`."""
 
     _graph_argument, _one_set_fix = "edge_index", checks.AS_ONE_SET
-    _builtin_saves_x = False
+    _outputs_name, _builtin_saves_x = "out_channels", False
     _weight_argument: ClassVar[str] = "edge_weight"  # what `message` calls the matrix's entries
     _stock_message: ClassVar[object]  # the `message` that a fused product stands for
 
@@ -186,10 +186,10 @@ class PyGLayer(Layer, MessagePassing):
         keeps_degrees = vars(self).get("cached") and getattr(self, "normalize", True)
         return bool(self._adds_loops() or keeps_degrees)
 
-    def _count_messages(self, given: object, x: Tensor) -> float:
+    def _count_edges(self, given: object) -> float:
         if not isinstance(given, Tensor) or given.layout != torch.strided:
             return math.inf
-        return given.numel() // 2 * count_propagated(x, vars(self).get("out_channels"))
+        return given.numel() // 2
 
     def _bind(self, graph: Graph, recipe: Recipe, dtype: torch.dtype, mode: Mode) -> BoundOperator:
         if (observed := hooks.observed(self, graph.origin != "edge_index")) is None:

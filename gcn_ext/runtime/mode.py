@@ -56,7 +56,11 @@ class Mode(NamedTuple):
         return self.gpu and not self.forced and numbers < limit
 
     def is_tiny_for_gpu(self, numbers: float) -> bool:
-        """Whether it would keep up with its host, so that not even a sorted graph would gain."""
+        """Whether such messages take a GPU less time than its host needs to ask for any product.
+
+        Then not even a graph that is sorted already would gain. On an H100, that holds up to about
+        an eighth of the size from which a sort pays.
+        """
         return self.is_small_for_gpu(8 * numbers)
 
     @functools.cache  # noqa: B019 (there are few modes)

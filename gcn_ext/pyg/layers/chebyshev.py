@@ -91,6 +91,9 @@ class ChebConv(_Spectral, builtin.ChebConv):
     def _weights_and_bias(self) -> tuple[Sequence[Tensor], Tensor | None]:
         return [lin.weight for lin in self.lins], self.bias
 
+    def _is_normalised(self) -> bool:
+        return super()._is_normalised() and bool(self.variant or self.normalization)
+
     def _contradictions(self, variant: str) -> Mapping[str, object]:
         found = dict(super()._contradictions(variant))
         if self.normalization != "sym" and NORMALIZATIONS[self.normalization] != variant:
