@@ -18,11 +18,13 @@ BASELINES = (report.REPLACED,)
 NODES, WIDTH, LAYERS = 24, 16, 4
 
 
-def race(framework, kind, setting, graph_per_layer=False, learnable=False, **changes):
+def race(framework, kind, setting, graph_per_layer=False, weights=None, **changes):
     index = setting.put(graphs.skewed(NODES, 60).index)
     x = setting.put(torch.randn(NODES, WIDTH)).requires_grad_()
     weight = setting.put(0.5 + torch.rand(index.size(1))).requires_grad_()
-    options = {"edge_weight": weight} if learnable else {}
+    options = (
+        {"edge_weight": weight if weights == "learnable" else weight.detach()} if weights else {}
+    )
     model = torch.nn.ModuleList(search.build(framework, kind, WIDTH, WIDTH) for _ in range(LAYERS))
     for layer in model.to(setting.device, setting.dtype):
         vars(layer).update(changes)
@@ -49,14 +51,17 @@ def race(framework, kind, setting, graph_per_layer=False, learnable=False, **cha
         return report.Result(timing.race(timing.checked(makers, setting), setting), {})
 
 
+WEIGHTED_PER_LAYER = {"weights": "constant", "graph_per_layer": True}
 ROWS = [
     ("PyG", "GCN", "a fresh graph at each step", {}),
     ("PyG", "GCN", "a fresh graph for each layer", {"graph_per_layer": True}),
-    ("PyG", "GCN", "learnable weights", {"learnable": True}),
+    ("PyG", "GCN", "learnable weights", {"weights": "learnable"}),
+    ("PyG", "GCN", "constant weights, a fresh graph for each layer", WEIGHTED_PER_LAYER),
     ("PyG", "GCN", "normalize=False", {"normalize": False, "add_self_loops": False}),
     ("PyG", "GCN", "cached=True on one graph", {"cached": True}),
     ("PyG", "Chebyshev K=3", "a fresh graph at each step", {}),
     ("PyG", "TAGConv K=3", "a fresh graph at each step", {}),
+    ("PyG", "SGConv K=2", "a fresh graph for each layer", {"graph_per_layer": True}),
     ("DGL", "GCN", "a fresh graph at each step", {}),
     ("DGL", "GCN", "a fresh graph for each layer", {"graph_per_layer": True}),
     ("DGL", "TAGConv K=3", "a fresh graph at each step", {}),

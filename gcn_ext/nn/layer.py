@@ -1,5 +1,6 @@
 """What every layer has: its options, its place beside a built-in, and its way to an operator."""
 
+import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -120,8 +121,9 @@ class Layer(torch.nn.Module):
         if not (mode.gpu and mode.caches):
             return mode, mode is USUAL
         # A filter propagates on the narrower side of its weight, unless a hook or autocast objects.
-        narrow, wide = sorted((x.shape[-1], vars(self).get(self._outputs_name) or x.shape[-1]))
-        edges, fuses = self._count_edges(given) * x.shape[:-2].numel(), self._builtin_fuses
+        *samples, _, inputs = x.shape
+        narrow, wide = sorted((inputs, vars(self).get(self._outputs_name) or inputs))
+        edges, fuses = self._count_edges(given) * math.prod(samples), self._builtin_fuses
         if not mode.is_small_for_gpu(edges * narrow, fuses):
             return mode, False
         if self.variant is None and not self._may_wait(weight):

@@ -84,7 +84,7 @@ def choose_route(M: "BoundOperator", x: Tensor) -> Route:
         return M.observer
     if mode.compiled:
         # A lean built-in would finish with a new graph before we had sorted it.
-        limit = 16 * TINY_BELOW if M.builtin.lean and not M.graph.held else TINY_BELOW
+        limit = 16 * TINY_BELOW if M.builtin.lean and not M.graph.held else 2 * TINY_BELOW
         if _is_tiny(M, x, limit):
             return plain
         if M.graph.edges.is_list and custom_ops.takes_recipe(M):
