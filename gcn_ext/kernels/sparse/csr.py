@@ -77,9 +77,8 @@ def _multiply(x: Tensor, sparse: Tensor, height: int, spmm: Callable[..., Tensor
 
 
 def _spmm(sparse: Tensor, x: Tensor) -> Tensor:
-    """`torch.sparse.mm`, less the spare buffer that it fills with zeros and copies."""
-    # cuSPARSE never reads `out`, but a CPU without MKL may multiply it by 0, which keeps a NaN.
-    out = (x.new_empty if x.is_cuda else x.new_zeros)(sparse.shape[0], x.shape[1])
+    """`torch.sparse.mm`, less its second buffer. A kernel might keep a NaN in an empty `out`."""
+    out = x.new_zeros(sparse.shape[0], x.shape[1])
     return torch.addmm(out, sparse, x, beta=0, out=out)
 
 
