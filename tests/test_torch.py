@@ -288,7 +288,7 @@ class TestPyG:
     @pytest.mark.parametrize(("dynamic", "normalize"), [(False, True), (True, True), (True, False)])
     def test_compile_leaves_a_tiny_graph_to_the_compiler(self, dynamic, normalize):
         layer, found = Adapter("pyg").gcn(3, 2, normalize=normalize), []
-        sizes = [(12, 40), (500, 20_000)] if normalize else [(500, 20_000), (900, 300_000)]
+        sizes = [(400, 32_000), (500, 33_000)] if normalize else [(500, 33_000), (900, 300_000)]
         compiled = torch.compile(
             layer, backend=noting_fusion(found), fullgraph=True, dynamic=dynamic
         )
@@ -298,7 +298,7 @@ class TestPyG:
         assert found == [False, True]
 
     def test_compile_fuses_a_held_graph_that_would_be_tiny_for_a_layer_without_loops(self):
-        layer, graph = Adapter("pyg").gcn(3, 2, normalize=False), random_graph(500, 20_000)
+        layer, graph = Adapter("pyg").gcn(3, 2, normalize=False), random_graph(500, 33_000)
         x, held, found = graph.features(3), Graph(graph.edge_index), []
         close(
             torch.compile(layer, backend=noting_fusion(found), fullgraph=True)(x, held),
