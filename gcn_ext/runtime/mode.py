@@ -58,8 +58,8 @@ class Mode(NamedTuple):
     def is_tiny_for_gpu(self, numbers: float) -> bool:
         """Whether such messages take a GPU less time than its host needs to ask for any product.
 
-        Then not even a graph that is sorted already would gain. On an H100, that holds up to about
-        an eighth of the size from which a sort pays.
+        Then not even a graph that is sorted already would gain. The factor of 8 is an estimate: in
+        training on an H100, such a graph gained nothing at a quarter of `GPU_FUSES_FROM`.
         """
         return self.is_small_for_gpu(8 * numbers)
 
